@@ -1,0 +1,200 @@
+"""Profile, compare and adapt: the kernel methods on images, files and folders."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+
+from nnunet_fbp.batch import Failures
+from nnunet_fbp.errors import FBPError, naming
+from nnunet_fbp.files import Json
+from nnunet_fbp.kernel.filtering import KernelFilter, apply_filter
+from nnunet_fbp.kernel.fit import Fit, fit_filter
+from nnunet_fbp.kernel.measure import Kernel, measure_kernel
+from nnunet_fbp.kernel.profile import Measurement, Profile
+from nnunet_fbp.kernel.stack import Stack
+from nnunet_fbp.scans.cases import Case, check_channel, check_no_overwrite, find_cases
+from nnunet_fbp.scans.grid import Grid
+from nnunet_fbp.scans.scan import KERNEL_NAME_TAG
+from nnunet_fbp.scans.volumes import ending_of, write_volume
+
+log = logging.getLogger(__name__)
+
+Scans = sitk.Image | Path | str | Sequence[sitk.Image | Path | str]
+Reference = Scans | Profile
+_THICKNESS_SLACK = 1.2
+
+
+def stack_of(scan: sitk.Image) -> Stack:
+    """Return a view of the scan's slices, valid while the scan lives."""
+    head_axis = 2 - int(np.abs(scan.GetDirection()[6:]).argmax())
+    return Stack.of(sitk.GetArrayViewFromImage(scan), scan.GetSpacing()[::-1], head_axis)
+
+
+def measure(scan: sitk.Image) -> Measurement:
+    """Measure the kernel of one checked scan."""
+    stack = stack_of(scan)
+    name = scan.GetMetaData(KERNEL_NAME_TAG).strip()[:64] if scan.HasMetaDataKey(KERNEL_NAME_TAG) else ""
+    return Measurement(measure_kernel(stack), stack.thickness_mm, Grid.of(scan).orientation, name or None)
+
+
+def measure_cases(cases: Sequence[Case], failures: Failures) -> dict[Case, Measurement]:
+    """Measure each case that can be read."""
+    return failures.each(cases, "Measuring kernels", lambda case: measure(case.read()[0].image))
+
+
+def profile(scans: Reference) -> Profile:
+    """Return the kernels of images, scan files or folders, in groups. A profile, its file or "soft" is loaded.
+
+    >>> profile("soft").groups[0].name
+    'soft'
+    """
+    if isinstance(scans, Profile):
+        return scans
+    if isinstance(scans, str) and scans == "soft":
+        return Profile.soft()
+    if isinstance(scans, str | Path) and Path(scans).suffix.lower() == ".json":
+        return Profile.load(scans)
+    failures = Failures()
+    measurements: list[Measurement] = []
+    for item in [scans] if isinstance(scans, sitk.Image | Path | str) else scans:
+        if isinstance(item, sitk.Image):
+            measurements.append(measure(_checked(item)))
+        else:
+            measurements += measure_cases(find_cases(item), failures).values()
+    if not measurements:
+        failures.check()
+        raise FBPError("No scans were given.")
+    return Profile.of(measurements)
+
+
+def measured_profile(scans: Reference, role: str) -> Profile:
+    """Return `profile(scans)`, refusing one without a kernel."""
+    result = profile(scans)
+    if not result.groups:
+        raise FBPError(f"{role} shows no kernel. {'. '.join(result.describe())}.")
+    return result
+
+
+def compare(a: Reference, b: Reference, *, gaussian: bool = False) -> Fit:
+    """Return the filter that turns A's kernel into B's. Of several groups, the largest stands for each side."""
+    source, target = (measured_profile(side, role).groups[0].kernel for side, role in ((a, "A"), (b, "B")))
+    if fit := fit_filter(source, target, gaussian=gaussian):
+        return fit
+    raise FBPError(f"A shows its kernel in {source.source} and B in {target.source}, which cannot be compared.")
+
+
+def adapt(scan: sitk.Image, reference: Reference, *, gaussian: bool = False) -> sitk.Image:
+    """Return the scan as the reference's kernel would have reconstructed it (Huang et al. 2021, eq. 15).
+
+    A scan that is within the reference's range, or shows no kernel, is returned as it is.
+    """
+    target = measured_profile(reference, "The reference")
+    decision = decide(measure(_checked(scan)), target, gaussian=gaussian)
+    log.log(logging.INFO if isinstance(decision.fit, Fit) else logging.WARNING, "%s", decision.describe())
+    return decision.apply(scan)
+
+
+def filter_scan(scan: sitk.Image, kernel_filter: KernelFilter) -> sitk.Image:
+    """Return the scan filtered in its acquisition plane, on its own grid."""
+    stack = stack_of(scan)
+    result = np.empty(scan.GetSize()[::-1], stack.slices.dtype)
+    apply_filter(stack, kernel_filter, np.moveaxis(result, stack.axis, 0))
+    return Grid.of(scan).image(result)
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What is done to one scan: a fit, or the reason that there is none."""
+
+    measurement: Measurement
+    fit: Fit | str
+    flags: tuple[str, ...]
+
+    @property
+    def filter(self) -> KernelFilter | None:
+        """The filter to apply, if any."""
+        return self.fit.filter if isinstance(self.fit, Fit) else None
+
+    def apply(self, scan: sitk.Image) -> sitk.Image:
+        """Return the scan, filtered if it needs to be."""
+        return filter_scan(scan, self.filter) if self.filter else scan
+
+    def describe(self) -> str:
+        """Return the decision in plain words."""
+        if self.filter:
+            verb = "smoothed" if self.filter.sigma_mm > 0 else "sharpened"
+            action = f"{verb} with a {self.filter.shape} filter, σ = {self.filter.sigma_mm:.2f} mm"
+        else:
+            action = f"not filtered, as {self.fit if isinstance(self.fit, str) else 'its kernel matches the reference'}"
+        return "; ".join([action, *self.flags])
+
+    def as_json(self) -> Json:
+        """Return the decision for a record."""
+        kernel = self.measurement.kernel
+        fit = self.fit.as_json() if isinstance(self.fit, Fit) else {"sigma_mm": 0.0, "filter": "none"}
+        return fit | {
+            "summary": self.describe(),
+            "flags": list(self.flags),
+            "kernel_name": self.measurement.kernel_name,
+            "slice_thickness_mm": round(self.measurement.thickness_mm, 3),
+            "kernel": kernel.model_dump(mode="json") if isinstance(kernel, Kernel) else None,
+        }
+
+
+def decide(
+    measurement: Measurement, reference: Profile, *, cohort: Profile | None = None, gaussian: bool = False
+) -> Decision:
+    """Fit a scan, or its group in `cohort`, to the nearest edge of the reference's range."""
+    kernel = cohort.pooled(measurement) if cohort else measurement.kernel
+    fit = kernel if isinstance(kernel, str) else reference.fit_from(kernel, gaussian=gaussian)
+    flags = fit.flags if isinstance(fit, Fit) else ()
+    if reference.thickness_mm:
+        (thinnest, thickest), thickness = reference.thickness_mm, measurement.thickness_mm
+        if not thinnest / _THICKNESS_SLACK <= thickness <= thickest * _THICKNESS_SLACK:
+            flags += (f"its {thickness:.3g} mm slices are outside the reference's {thinnest:.3g} to {thickest:.3g} mm",)
+    return Decision(measurement, fit, flags)
+
+
+def adapt_files(
+    scans: Path, reference: Reference, output: Path, failures: Failures, *, gaussian: bool = False
+) -> dict[Path, Decision]:
+    """Adapt a file or folder into `output`, pooling the fit within each group of kernels."""
+    cases = find_cases(scans, exclude=output)
+    paths = output_paths(cases, output)
+    if isinstance(reference, Path | str) and Path(reference).is_file() and ending_of(Path(reference)):
+        check_no_overwrite(find_cases(reference), paths.values())
+    target = measured_profile(reference, "The reference")
+    # One scan is its own group, and need not be read twice.
+    measurements = measure_cases(cases, failures) if len(cases) > 1 else {}
+    cohort = Profile.of(list(measurements.values())) if measurements else None
+
+    def adapt_case(case: Case) -> Decision:
+        [scan] = case.read()
+        decision = decide(measurements.get(case) or measure(scan.image), target, cohort=cohort, gaussian=gaussian)
+        write_volume(decision.apply(scan.image), paths[case], scan)
+        return decision
+
+    done = failures.each([case for case in cases if case.name not in failures], "Adapting", adapt_case)
+    return {paths[case]: decision for case, decision in done.items()}
+
+
+def output_paths(cases: Sequence[Case], output: Path) -> dict[Case, Path]:
+    """Return where each case's image goes: into the folder `output`, or to that file if it names one."""
+    if not ending_of(output):
+        paths = {case: output / case.file_name for case in cases}
+    elif len(cases) == 1:
+        paths = {cases[0]: output}
+    else:
+        raise FBPError(f"There are {len(cases)} scans, so {output} must be a folder.")
+    check_no_overwrite(cases, paths.values())
+    return paths
+
+
+def _checked(scan: sitk.Image) -> sitk.Image:
+    with naming("The scan"):
+        check_channel(scan, scan, is_ct=True)
+    return scan

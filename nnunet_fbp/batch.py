@@ -1,0 +1,51 @@
+"""Working through many cases, of which any may fail."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from nnunet_fbp.errors import FBPError
+from nnunet_fbp.scans.cases import Case
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+def progress(items: Iterable[T], title: str, total: int | None = None, *, shown: bool = True) -> Iterator[T]:
+    """Yield the items under a bar with the time left, on standard error."""
+    with logging_redirect_tqdm([logging.getLogger("nnunet_fbp")]):
+        yield from tqdm(items, title, total, unit="scan", disable=not shown, delay=1)
+
+
+def explain(error: Exception) -> str:
+    """Return what to tell the user of a case that failed."""
+    log.debug("The failure in full:", exc_info=error)
+    return str(error) if isinstance(error, FBPError) else f"{type(error).__name__}: {error}"
+
+
+class Failures(dict[str, str]):
+    """Why each case failed, by name."""
+
+    def add(self, name: str, message: str) -> None:
+        """Note and log a failure."""
+        self[name] = message
+        log.error("%s failed: %s", name, message)
+
+    def each(self, cases: Iterable[Case], title: str, work: Callable[[Case], T]) -> dict[Case, T]:
+        """Return the result of each case that does not fail."""
+        results = {}
+        for case in progress(cases, title):
+            try:
+                results[case] = work(case)
+            except Exception as error:
+                self.add(case.name, explain(error))
+        return results
+
+    def check(self) -> None:
+        """Raise a summary, if anything failed."""
+        if self:
+            lines = "".join(f"\n  {name}: {message}" for name, message in self.items())
+            raise FBPError(f"{len(self)} scan{'s' * (len(self) > 1)} failed:{lines}")

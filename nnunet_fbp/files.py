@@ -1,0 +1,69 @@
+"""Small files: checked on the way in, whole or absent on the way out."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from nnunet_fbp.errors import FBPError
+
+Json = dict[str, Any]
+S = TypeVar("S", bound=BaseModel)
+
+
+class Schema(BaseModel):
+    """A frozen value that is stored as JSON and refuses keys it does not know."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+def validate(schema: type[S], content: object, source: object) -> S:
+    """Return `content` as `schema`, or name each wrong key and value of `source`."""
+    try:
+        return schema.model_validate(content)
+    except ValidationError as error:
+        faults = [
+            f"{'.'.join(map(str, fault['loc'])) or 'content'}: {fault['msg']}"
+            + ("" if isinstance(fault["input"], dict | list) else f" (got {fault['input']!r})")
+            for fault in error.errors()[:5]
+        ]
+        raise FBPError(f"{source}: {'; '.join(faults)}") from None
+
+
+def read_json(path: Path) -> Json:
+    """Return the JSON object in a file."""
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise FBPError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise FBPError(f"{path} must hold a JSON object.")
+    return content
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a hidden path with the same ending, which becomes `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(content: Json, path: Path) -> None:
+    """Write a JSON file whole."""
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def digest(content: object) -> str:
+    """Return a short fingerprint of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,33 @@
+"""What this computer offers to torch."""
+
+import ctypes
+import platform
+
+import torch
+
+from nnunet_fbp.errors import FBPError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def choose_device(name: str | None = None) -> torch.device:
+    """Return the named device, or by default a CUDA GPU if there is one and else the CPU."""
+    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type != "cpu" and not torch.get_device_module(device).is_available():
+        raise FBPError(f"There is no {device.type} device here. Leave -device out to use the CPU.")
+    return device
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Tell whether the device computes in bfloat16 itself. Emulating it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. Faulting each activation in anew costs a third of a training step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)

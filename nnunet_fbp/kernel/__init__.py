@@ -1,0 +1,1 @@
+"""Measuring a reconstruction kernel and filtering toward another. Arrays only."""

@@ -1,0 +1,86 @@
+"""Radial filters in the acquisition plane, in millimetres, with unit gain at zero frequency."""
+
+from dataclasses import dataclass
+from math import ceil
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import fft, ndimage
+
+from nnunet_fbp.kernel.stack import Stack, padding
+from nnunet_fbp.threads import thread_map
+
+FILTER_FREQUENCIES = np.arange(151) * 0.01  # cycles/mm
+_REGULARISATION = 0.005  # Sharpening then raises no frequency more than 7.6 times.
+_MARGIN_MM = 6.0
+_SLICES_PER_TASK = 16
+
+Shape = Literal["gaussian", "radial"]
+
+
+def gaussian_log_gain(variance_mm2: float, frequency: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the log of a Gaussian blur's gain at frequencies in cycles/mm."""
+    return -2 * np.pi**2 * variance_mm2 * frequency**2
+
+
+@dataclass(frozen=True, eq=False)
+class KernelFilter:
+    """The gain at each of `FILTER_FREQUENCIES`, and the nearest Gaussian's σ, negative when sharpening."""
+
+    shape: Shape
+    sigma_mm: float
+    gain: NDArray[np.float64]
+
+    @classmethod
+    def gaussian(cls, sigma_mm: float) -> Self:
+        """Return the paper's blur (Huang et al. 2021, eq. 15), or for a negative σ its inverse."""
+        blur = cls("gaussian", abs(sigma_mm), np.exp(gaussian_log_gain(sigma_mm**2, FILTER_FREQUENCIES)))
+        return blur if sigma_mm >= 0 else blur.inverse()
+
+    def inverse(self) -> Self:
+        """Return (H + λ) / (H² + λ): 1 / H where the filter left signal, and 1 where it left none."""
+        return type(self)(self.shape, -self.sigma_mm, (self.gain + _REGULARISATION) / (self.gain**2 + _REGULARISATION))
+
+    def on_grid(self, shape: tuple[int, ...], pixel_mm: tuple[float, float]) -> NDArray[np.float32]:
+        """Return the gain for the `rfft2` of an image."""
+        radius = np.hypot(fft.fftfreq(shape[0], pixel_mm[0])[:, None], fft.rfftfreq(shape[1], pixel_mm[1]))
+        return np.interp(radius, FILTER_FREQUENCIES, self.gain).astype(np.float32)
+
+
+def apply_filter(stack: Stack, kernel_filter: KernelFilter, out: NDArray[Any]) -> None:
+    """Filter each slice into `out`, rounding for an integer type. Padding is neither changed nor mixed in."""
+    size = stack.slices.shape[1:]
+    margins = [ceil(max(_MARGIN_MM, 4 * abs(kernel_filter.sigma_mm)) / mm) for mm in stack.pixel_mm]
+    padded = tuple(fft.next_fast_len(n + 2 * m, real=True) for n, m in zip(size, margins, strict=True))
+    widths = [(m, total - n - m) for n, m, total in zip(size, margins, padded, strict=True)]
+    inner = tuple(slice(m, m + n) for n, m in zip(size, margins, strict=True))
+    gain = kernel_filter.on_grid(padded, stack.pixel_mm)
+    limits = np.iinfo(out.dtype) if out.dtype.kind in "iu" else None
+    # Most scans have one field of view, so the costly search for the nearest real pixel is done once.
+    fills: dict[bytes, tuple[NDArray[np.intp], NDArray[np.intp]]] = {}
+
+    def filter_slices(first: int) -> None:
+        for number in range(first, min(first + _SLICES_PER_TASK, len(out))):
+            source = np.ascontiguousarray(stack.slices[number])
+            image, outside = source.astype(np.float32), padding(source)
+            key = np.packbits(outside).tobytes()
+            if (fill := fills.get(key)) is None:
+                fills.clear()
+                fill = fills[key] = _nearest_inside(outside)
+            image.ravel()[fill[0]] = image.ravel()[fill[1]]
+            spectrum = fft.rfft2(np.pad(image, widths, "symmetric"))
+            spectrum *= gain
+            image = fft.irfft2(spectrum, padded, overwrite_x=True)[inner]
+            out[number] = np.rint(image).clip(limits.min, limits.max) if limits else image
+            np.copyto(out[number], source, where=outside, casting="unsafe")
+
+    thread_map(filter_slices, range(0, len(out), _SLICES_PER_TASK))
+
+
+def _nearest_inside(outside: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Return the flat index of each padding pixel, and that of the real pixel nearest to it."""
+    if outside.all() or not outside.any():
+        return np.empty(0, np.intp), np.empty(0, np.intp)
+    nearest = ndimage.distance_transform_edt(outside, return_distances=False, return_indices=True)
+    return np.flatnonzero(outside), np.ravel_multi_index(tuple(nearest[:, outside]), outside.shape)

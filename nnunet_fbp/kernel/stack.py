@@ -1,0 +1,60 @@
+"""A scan as the scanner made it: a stack of slices, with padding outside the field of view."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from math import isclose
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+PADDING_BELOW_HU = -1500  # No undershoot reaches this; padding of -2000, -2048 and -3024 does.
+_EQUAL_SPACING = 0.01
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A view of a scan in HU whose first axis is the one across the acquisition plane."""
+
+    slices: NDArray[Any]
+    pixel_mm: tuple[float, float]
+    thickness_mm: float
+    axis: int = 0
+
+    @classmethod
+    def of(cls, array: NDArray[Any], spacing_mm: Sequence[float], head_axis: int = 0) -> Self:
+        """Find the acquisition plane: the one with square pixels, and by preference the axial one."""
+        planes = {axis: (*spacing_mm[:axis], *spacing_mm[axis + 1 :]) for axis in (head_axis, 0, 1, 2)}
+        axis = next((a for a, mm in planes.items() if isclose(*mm, rel_tol=_EQUAL_SPACING)), head_axis)
+        return cls(np.moveaxis(array, axis, 0), (planes[axis][0], planes[axis][1]), spacing_mm[axis], axis)
+
+    @property
+    def has_square_pixels(self) -> bool:
+        """Whether the pixels are as every CT scanner makes them."""
+        return isclose(*self.pixel_mm, rel_tol=_EQUAL_SPACING)
+
+    def spread(self, count: int, *, spare: int = 0) -> NDArray[np.intp]:
+        """Return up to `count` slice numbers, evenly spread and leaving out the last `spare`."""
+        available = len(self.slices) - spare
+        count = min(count, available)
+        return ((np.arange(count) + 0.5) * available / count).astype(np.intp)
+
+
+@lru_cache(maxsize=4)
+def _beyond_circle(shape: tuple[int, ...], margin: float) -> NDArray[np.bool_]:
+    y, x = (np.arange(size) - (size - 1) / 2 for size in shape)
+    return np.hypot(y[:, None], x) > max(shape) / 2 + margin
+
+
+def padding(image: NDArray[Any]) -> NDArray[np.bool_]:
+    """Return the pixels of a slice that lie outside the field of view.
+
+    Padding of -1024 is also the value of clipped air, so it is known by filling the corners.
+    """
+    mask: NDArray[np.bool_] = image < PADDING_BELOW_HU
+    if not mask[0, 0] and image[0, 0] == image[-1, -1]:
+        same = image == image[0, 0]
+        if (same | ~_beyond_circle(image.shape, 2)).all():
+            mask |= same & _beyond_circle(image.shape, -2)
+    return mask

@@ -1,0 +1,1 @@
+"""Reading, checking and writing scans. No other code knows their file formats."""

@@ -1,0 +1,81 @@
+"""Where voxels lie in the patient, in LPS millimetres."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import SimpleITK as sitk
+from numpy.typing import NDArray
+
+from nnunet_fbp.errors import FBPError
+
+_BODY_AXIS = {"L": 0, "R": 0, "P": 1, "A": 1, "S": 2, "I": 2}
+_SAME_PLACE_VOXELS = 0.1
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The geometry of an image without its voxels. All but the shape is in SimpleITK's order, (x, y, z)."""
+
+    shape_zyx: tuple[int, ...]
+    spacing_mm: tuple[float, ...]
+    origin_mm: tuple[float, ...]
+    direction: tuple[float, ...]
+
+    @classmethod
+    def of(cls, image: sitk.Image) -> Self:
+        """Return the grid of an image."""
+        return cls(image.GetSize()[::-1], image.GetSpacing(), image.GetOrigin(), image.GetDirection())
+
+    @classmethod
+    def from_affine(cls, affine: NDArray[np.float64], shape_zyx: Sequence[int]) -> Self:
+        """Return the grid whose (x, y, z) indices a 4×4 matrix takes to LPS millimetres."""
+        spacing = np.linalg.norm(affine[:3, :3], axis=0)
+        parts = spacing, affine[:3, 3], (affine[:3, :3] / spacing).ravel()
+        return cls(tuple(shape_zyx), *(tuple(part.tolist()) for part in parts))
+
+    @property
+    def affine(self) -> NDArray[np.float64]:
+        """The 4×4 matrix from (x, y, z) indices to LPS millimetres."""
+        affine = np.eye(4)
+        affine[:3] = np.column_stack([np.reshape(self.direction, (3, 3)) * self.spacing_mm, self.origin_mm])
+        return affine
+
+    @property
+    def orientation(self) -> str:
+        """The sides of the body that x, y and z point to, such as LPS."""
+        return str(sitk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(self.direction))
+
+    @property
+    def voxel_ml(self) -> float:
+        """The volume of one voxel."""
+        return abs(float(np.linalg.det(self.affine))) / 1000
+
+    def image(self, array_zyx: NDArray[Any]) -> sitk.Image:
+        """Return a copy of an array as an image on this grid."""
+        image: sitk.Image = sitk.GetImageFromArray(array_zyx, isVector=False)
+        image.SetSpacing(self.spacing_mm)
+        image.SetOrigin(self.origin_mm)
+        image.SetDirection(self.direction)
+        return image
+
+    def matches(self, other: "Grid") -> bool:
+        """Tell whether each voxel of the other grid lies where it does in this one."""
+        drift_mm = np.abs(self.affine - other.affine) @ [*self.shape_zyx[::-1], 1]
+        close = drift_mm.max() < _SAME_PLACE_VOXELS * max(self.spacing_mm)
+        return self.shape_zyx == other.shape_zyx and bool(close)
+
+
+def check_orientation(code: str) -> str:
+    """Return an orientation code in capitals, or refuse it."""
+    if sorted(_BODY_AXIS.get(letter, -1) for letter in code.upper()) != [0, 1, 2]:
+        raise FBPError(f"{code!r} is no orientation. Give one each of L/R, P/A and S/I, such as LPS or RAS.")
+    return code.upper()
+
+
+def reorientation(source: str, target: str) -> tuple[tuple[int, ...], tuple[bool, ...]]:
+    """Return the transposition, and then the flips, that turn a (z, y, x) array to another orientation."""
+    source, target = source[::-1], target[::-1]
+    axes = tuple([_BODY_AXIS[letter] for letter in source].index(_BODY_AXIS[letter]) for letter in target)
+    return axes, tuple(source[axis] != letter for axis, letter in zip(axes, target, strict=True))

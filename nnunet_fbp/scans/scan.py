@@ -1,0 +1,86 @@
+"""A scan in memory, and the checks that it is one."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+
+from nnunet_fbp.errors import FBPError
+from nnunet_fbp.kernel.stack import PADDING_BELOW_HU
+
+MOST_VOXELS = 2**31  # 1024 × 1024 × 2048
+KERNEL_NAME_TAG = "0018|1210"
+_SPACING_MM = 0.05, 30.0
+_LONGEST_MM = 8000
+_LEAST_VOLUME = 0.5  # of the parallelepiped of the three unit directions
+_SAMPLES = 500_000
+
+
+@dataclass(frozen=True)
+class Scan:
+    """An image as read, with what the user should know of the reading and the header to write results under."""
+
+    image: sitk.Image
+    notes: tuple[str, ...] = ()
+    nifti_header: Any = None
+
+
+def check_size(shape: tuple[int, ...]) -> None:
+    """Refuse a header that is not of one volume, or is too large, before its voxels are read."""
+    if len(shape) < 3 or prod(shape[3:]) != 1 or min(shape) < 1:
+        raise FBPError(f"its shape is {shape}, but a scan is one 3-D volume.")
+    if prod(shape) > MOST_VOXELS:
+        raise FBPError(f"its {' × '.join(map(str, shape))} voxels are more than the limit of {MOST_VOXELS:,}.")
+
+
+def check_geometry(image: sitk.Image) -> None:
+    """Refuse an image whose grid cannot be a CT scan's."""
+    check_size(image.GetSize())
+    if image.GetDimension() != 3 or image.GetNumberOfComponentsPerPixel() != 1:
+        raise FBPError("it must be 3-D, with one value in each voxel.")
+    spacing = np.array(image.GetSpacing())
+    plausible = _SPACING_MM[0] <= spacing.min() and spacing.max() <= _SPACING_MM[1]
+    if not plausible or (spacing * image.GetSize()).max() > _LONGEST_MM:
+        sizes = " × ".join(f"{mm:g}" for mm in spacing)
+        raise FBPError(f"a spacing of {sizes} mm is not a CT scan's. Check the header's units.")
+    if abs(np.linalg.det(np.reshape(image.GetDirection(), (3, 3)))) < _LEAST_VOLUME:
+        raise FBPError("its axes are far from perpendicular. Check the header.")
+
+
+def check_finite(image: sitk.Image) -> None:
+    """Refuse NaN and infinity."""
+    array = sitk.GetArrayViewFromImage(image)
+    if array.dtype.kind == "f" and not np.isfinite([array.min(), array.max()]).all():
+        raise FBPError("it holds NaN or infinite values.")
+
+
+def check_hounsfield(image: sitk.Image) -> None:
+    """Refuse values that are not HU, naming what they look like."""
+    check_finite(image)
+    array = sitk.GetArrayViewFromImage(image).ravel()
+    values = array[:: array.size // _SAMPLES | 1]
+    values = values[values > PADDING_BELOW_HU]
+    if not values.size or values.min() == values.max():
+        raise FBPError("it is blank.")
+    low, median, high = np.percentile(values, [0.2, 50, 99.8])
+    piled_at_floor = np.mean(values == values.min()) > 0.05
+    is_soft_tissue_crop = low < -30 and -150 < median < 300 and high - low > 100 and not piled_at_floor
+    if low < -400 or is_soft_tissue_crop:
+        return
+    if low >= 0 and values.max() <= 255 and len(np.unique(values)) < 40:
+        guess = "it looks like a label map"
+    elif high - low < 30:
+        guess = "it looks normalised"
+    elif low >= 0 and values.max() <= 255:
+        guess = "it looks windowed to 0-255"
+    elif low < -30 and high < 900:
+        guess = "it looks clipped to a window"
+    elif np.mean(np.abs(values - 1024.0) < 150) > 0.5 * np.mean(values > 500) > 0:
+        guess = "it looks offset by 1024"
+    else:
+        guess = "it may be MR or PET"
+    raise FBPError(
+        f"its values ({values.min():g} to {values.max():g}) are not Hounsfield units, in which air is -1000: {guess}."
+    )

@@ -1,0 +1,103 @@
+"""Files that hold a whole volume: NIfTI, NRRD and MetaImage."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import SimpleITK as sitk
+from isal import isal_zlib
+
+from nnunet_fbp.errors import FBPError
+from nnunet_fbp.files import Json, replacing
+from nnunet_fbp.scans.nifti import is_nifti, read_nifti, write_nifti
+from nnunet_fbp.scans.scan import Scan, check_size
+
+DEFAULT_ENDING = ".nii.gz"
+# A file's ending -> the ending of its results. A header apart from its voxels cannot be written whole.
+_ENDINGS = {".nii.gz": ".nii.gz", ".nii": ".nii", ".nrrd": ".nrrd", ".nhdr": ".nrrd", ".mha": ".mha", ".mhd": ".mha"}
+_ITK_READERS = {".nrrd": "NrrdImageIO", ".mha": "MetaImageIO"}
+_DAMAGE = (EOFError, OSError, RuntimeError, isal_zlib.error)
+
+
+def ending_of(path: Path) -> str | None:
+    """Return the ending, in small letters, that marks a file as a volume."""
+    return next((ending for ending in _ENDINGS if path.name.lower().endswith(ending)), None)
+
+
+@dataclass(frozen=True)
+class VolumeFile:
+    """A volume on disk. `ending` names its format."""
+
+    path: Path
+    ending: str
+
+    @classmethod
+    def of(cls, path: Path) -> Self | None:
+        """Recognise a file by its ending, or else by its first bytes."""
+        if ending := ending_of(path):
+            return cls(path, _ENDINGS[ending])
+        if path.suffix.lower() not in ("", ".gz"):
+            return None
+        try:
+            with path.open("rb") as file:
+                start = file.read(16)
+            if start.startswith((b"NRRD", b"ObjectType")):
+                return cls(path, ".nrrd" if start.startswith(b"NRRD") else ".mha")
+            return cls(path, DEFAULT_ENDING) if is_nifti(path) else None
+        except _DAMAGE:
+            return None
+
+    @property
+    def stem(self) -> str:
+        """The file's name without its ending."""
+        return self.path.name[: -len(ending_of(self.path) or self.path.suffix) or None]
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """The files that are read."""
+        return (self.path,)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def manifest(self) -> Json:
+        """Return the way back to the source, for a record."""
+        return {"file": str(self.path)}
+
+    def read(self) -> Scan:
+        """Read the file."""
+        try:
+            return self._read_with_itk() if self.ending in _ITK_READERS else read_nifti(self.path)
+        except _DAMAGE as error:
+            cause = re.sub(r"\s+", " ", str(error).strip().splitlines()[-1])
+            raise FBPError(f"the file is truncated, damaged or unreadable ({cause}).") from None
+
+    def _read_with_itk(self) -> Scan:
+        reader = sitk.ImageFileReader()
+        reader.SetImageIO(_ITK_READERS[self.ending])
+        if self.ending == ".mha" and self.path.suffix not in (".mha", ".mhd"):
+            raise FBPError("ITK reads MetaImage only under the ending .mha or .mhd, in small letters. Rename the file.")
+        reader.SetFileName(str(self.path))
+        reader.ReadImageInformation()
+        check_size((*reader.GetSize(), reader.GetNumberOfComponents()))
+        image = reader.Execute()
+        if image.GetDimension() == 4:
+            image = image[:, :, :, 0]
+        return Scan(sitk.VectorIndexSelectionCast(image, 0) if "vector" in image.GetPixelIDTypeAsString() else image)
+
+
+def write_volume(image: sitk.Image, path: Path, like: Scan | None = None) -> None:
+    """Write an image whole, in the format of the path's ending and under the header of `like`."""
+    ending = ending_of(path)
+    if ending not in _ENDINGS.values():
+        raise FBPError(f"{path} must end in one of {', '.join(dict.fromkeys(_ENDINGS.values()))}.")
+    with replacing(path) as partial:
+        if ending not in _ITK_READERS:
+            write_nifti(image, partial, like.nifti_header if like else None)
+            return
+        try:
+            sitk.WriteImage(image, partial, useCompression=True, compressionLevel=1, imageIO=_ITK_READERS[ending])
+            sitk.ReadImage(partial, imageIO=_ITK_READERS[ending])  # ITK does not notice a full disk.
+        except RuntimeError as error:
+            raise OSError(f"{path} could not be written. Is the disk full?") from error
