@@ -1,0 +1,102 @@
+"""An atlas, and its file."""
+
+import io
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+import SimpleITK as sitk
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from atlas.space import SPACING_MM, Matrix, lps_image
+
+_MOST_BYTES = 2**30
+
+
+class AtlasError(ValueError):
+    """Input that an atlas cannot be built from or applied to."""
+
+
+class Organ(BaseModel):
+    """A label with a fixed place. `scattered` ones, such as ribs, normally come in distant pieces."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    name: str
+    value: int = Field(ge=1)
+    typical_ml: float = Field(gt=0)
+    scattered: bool
+    partner: int | None
+
+
+class _Header(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+    format: Literal["nnunet-fbp-atlas"]
+    version: Literal[1]
+    origin_mm: tuple[float, float, float]
+    scans: int
+    organs: tuple[Organ, ...]
+    unlimited: dict[str, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Atlas:
+    """A mean body, and a map for each organ: 0 where it is implausible, else 1 + 254 × its frequency."""
+
+    template: sitk.Image
+    organs: tuple[Organ, ...]
+    maps: NDArray[np.uint8]
+    unlimited: dict[str, int]
+    scans: int
+
+    @property
+    def labels(self) -> dict[str, int]:
+        """The value of every label that the atlas was built for."""
+        return {organ.name: organ.value for organ in self.organs} | self.unlimited
+
+    def look_up(self, number: int, points_mm: Matrix) -> NDArray[np.uint8]:
+        """Return an organ's map at points. Its end slices go on for ever, as nothing is known beyond them."""
+        index = np.rint((points_mm - self.template.GetOrigin()) / SPACING_MM).astype(np.intp)
+        x, y, z = index.clip(0, np.array(self.template.GetSize()) - 1).T
+        return np.asarray(self.maps[number, z, y, x])
+
+    def to_bytes(self) -> bytes:
+        """Return the atlas as a NumPy .npz archive, which holds no pickle."""
+        header = _Header(
+            format="nnunet-fbp-atlas",
+            version=1,
+            origin_mm=self.template.GetOrigin(),
+            scans=self.scans,
+            organs=self.organs,
+            unlimited=self.unlimited,
+        )
+        buffer = io.BytesIO()
+        template = sitk.GetArrayViewFromImage(self.template).astype(np.float16)
+        np.savez_compressed(buffer, header=header.model_dump_json(), template=template, maps=self.maps)
+        return buffer.getvalue()
+
+    @classmethod
+    def from_bytes(cls, content: bytes, source: object = "The atlas") -> Self:
+        """Read what `to_bytes` wrote."""
+        try:
+            if sum(item.file_size for item in zipfile.ZipFile(io.BytesIO(content)).infolist()) > _MOST_BYTES:
+                raise ValueError("it unpacks to more than 1 GiB")
+            with np.load(io.BytesIO(content), allow_pickle=False) as archive:
+                header = _Header.model_validate_json(str(archive["header"]))
+                template, maps = archive["template"].astype(np.float32), archive["maps"].astype(np.uint8)
+            if template.ndim != 3 or maps.shape != (len(header.organs), *template.shape):
+                raise ValueError("its maps do not match its organs and template")
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise AtlasError(f"{source}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+        except (ValueError, KeyError, zipfile.BadZipFile, zlib.error) as error:
+            raise AtlasError(f"{source} is not an atlas, or is damaged: {error}") from None
+        return cls(lps_image(template, header.origin_mm), header.organs, maps, header.unlimited, header.scans)
+
+    @classmethod
+    def load(cls, path: Path | str) -> Self:
+        """Read an atlas's file."""
+        return cls.from_bytes(Path(path).read_bytes(), path)
