@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,29 +47,45 @@ def measure_cases(cases: Sequence[Case], failures: Failures) -> dict[Case, Measu
     return failures.each(cases, "Measuring kernels", lambda case: measure(case.read()[0].image))
 
 
-def profile(scans: Reference) -> Profile:
+def profile(scans: Reference, failures: Failures | None = None) -> Profile:
     """Return the kernels of images, scan files or folders, in groups. A profile, its file or "soft" is loaded.
+
+    A file that cannot be read is an error, unless there is `failures` to note it in.
 
     >>> profile("soft").groups[0].name
     'soft'
     """
     if isinstance(scans, Profile):
         return scans
-    if isinstance(scans, str) and scans == "soft":
-        return Profile.soft()
-    if isinstance(scans, str | Path) and Path(scans).suffix.lower() == ".json":
-        return Profile.load(scans)
-    failures = Failures()
+    if isinstance(scans, str | Path) and names_profile(scans):
+        return Profile.soft() if scans == "soft" else Profile.load(scans)
+    noted = Failures() if failures is None else failures
     measurements: list[Measurement] = []
     for item in [scans] if isinstance(scans, sitk.Image | Path | str) else scans:
         if isinstance(item, sitk.Image):
             measurements.append(measure(_checked(item)))
         else:
-            measurements += measure_cases(find_cases(item), failures).values()
+            measurements += measure_cases(find_cases(item), noted).values()
+    if failures is None or not measurements:
+        noted.check()
     if not measurements:
-        failures.check()
         raise FBPError("No scans were given.")
     return Profile.of(measurements)
+
+
+def names_profile(reference: Path | str) -> bool:
+    """Tell a profile's file, or "soft", from scans."""
+    return reference == "soft" or Path(reference).suffix.lower() == ".json"
+
+
+def example_scan(scans: Path | str, measured: Profile) -> sitk.Image | None:
+    """Return a scan of the largest group among `scans`, or None if they are a profile."""
+    for case in [] if names_profile(scans) else find_cases(scans):
+        with suppress(FBPError):
+            scan = case.read()[0].image
+            if measured.pooled(measure(scan)) == measured.groups[0].kernel:
+                return scan
+    return None
 
 
 def measured_profile(scans: Reference, role: str) -> Profile:
@@ -119,6 +136,14 @@ class Decision:
         """The filter to apply, if any."""
         return self.fit.filter if isinstance(self.fit, Fit) else None
 
+    @property
+    def doubts(self) -> list[str]:
+        """What a user should look into."""
+        return [
+            *self.flags,
+            *([] if isinstance(self.measurement.kernel, Kernel) else [f"not filtered, as {self.fit}"]),
+        ]
+
     def apply(self, scan: sitk.Image) -> sitk.Image:
         """Return the scan, filtered if it needs to be."""
         return filter_scan(scan, self.filter) if self.filter else scan
@@ -140,6 +165,7 @@ class Decision:
             "summary": self.describe(),
             "flags": list(self.flags),
             "kernel_name": self.measurement.kernel_name,
+            "measured_in": kernel.source if isinstance(kernel, Kernel) else None,
             "slice_thickness_mm": round(self.measurement.thickness_mm, 3),
             "kernel": kernel.model_dump(mode="json") if isinstance(kernel, Kernel) else None,
         }
@@ -165,8 +191,8 @@ def adapt_files(
     """Adapt a file or folder into `output`, pooling the fit within each group of kernels."""
     cases = find_cases(scans, exclude=output)
     paths = output_paths(cases, output)
-    if isinstance(reference, Path | str) and Path(reference).is_file() and ending_of(Path(reference)):
-        check_no_overwrite(find_cases(reference), paths.values())
+    if isinstance(reference, Path | str) and not names_profile(reference):
+        check_no_overwrite(find_cases(reference, exclude=output), paths.values())
     target = measured_profile(reference, "The reference")
     # One scan is its own group, and need not be read twice.
     measurements = measure_cases(cases, failures) if len(cases) > 1 else {}
@@ -175,7 +201,7 @@ def adapt_files(
     def adapt_case(case: Case) -> Decision:
         [scan] = case.read()
         decision = decide(measurements.get(case) or measure(scan.image), target, cohort=cohort, gaussian=gaussian)
-        write_volume(decision.apply(scan.image), paths[case], scan)
+        write_volume(decision.apply(scan.image), paths[case], scan.nifti_header)
         return decision
 
     done = failures.each([case for case in cases if case.name not in failures], "Adapting", adapt_case)

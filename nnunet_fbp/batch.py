@@ -14,10 +14,14 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def progress(items: Iterable[T], title: str, total: int | None = None, *, shown: bool = True) -> Iterator[T]:
+def progress(
+    items: Iterable[T], title: str, total: int | None = None, unit: str = "scan", *, shown: bool = True
+) -> Iterator[T]:
     """Yield the items under a bar with the time left, on standard error."""
     with logging_redirect_tqdm([logging.getLogger("nnunet_fbp")]):
-        yield from tqdm(items, title, total, unit="scan", disable=not shown, delay=1)
+        # A log file gets the bar of scans, but not a bar of tiles for each of them.
+        hidden = True if not shown else False if unit == "scan" else None
+        yield from tqdm(items, title, total, unit=unit, disable=hidden, delay=1, mininterval=1, leave=unit == "scan")
 
 
 def explain(error: Exception) -> str:

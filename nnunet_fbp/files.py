@@ -1,9 +1,10 @@
 """Small files: checked on the way in, whole or absent on the way out."""
 
+import csv
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,12 +38,17 @@ def validate(schema: type[S], content: object, source: object) -> S:
 
 def read_json(path: Path) -> Json:
     """Return the JSON object in a file."""
+    return parse_json(path.read_bytes(), path)
+
+
+def parse_json(text: str | bytes, source: object) -> Json:
+    """Return the JSON object in some text."""
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
     except ValueError as error:
-        raise FBPError(f"{path} is not valid JSON: {error}") from None
+        raise FBPError(f"{source} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
-        raise FBPError(f"{path} must hold a JSON object.")
+        raise FBPError(f"{source} must hold a JSON object.")
     return content
 
 
@@ -58,10 +64,27 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def write_bytes(content: bytes, path: Path) -> None:
+    """Write a file whole."""
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
 def write_json(content: Json, path: Path) -> None:
     """Write a JSON file whole."""
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(content, indent=2) + "\n")
+    write_bytes(json.dumps(content, indent=2).encode() + b"\n", path)
+
+
+def write_csv(rows: Iterable[Iterable[object]], path: Path) -> None:
+    """Write a table whole. Text that a spreadsheet would run as a formula gets a quote in front."""
+    with (
+        replacing(path) as partial,
+        partial.open("w", newline="", encoding="utf-8", errors="replace") as file,
+    ):
+        csv.writer(file).writerows(
+            [f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell for cell in row]
+            for row in rows
+        )
 
 
 def digest(content: object) -> str:

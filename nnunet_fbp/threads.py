@@ -3,7 +3,11 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
+
+import numpy  # noqa: F401  # loads the BLAS that is to be limited
+from threadpoolctl import ThreadpoolController
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -14,9 +18,13 @@ def cpu_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+_libraries = cache(ThreadpoolController)
+
+
 def thread_imap(function: Callable[[A], B], items: Iterable[A], most: int | None = None) -> Iterator[B]:
-    """Yield the results in order, from one thread a core. An error or Ctrl-C cancels what has not begun."""
-    with ThreadPoolExecutor(max(1, min(cpu_count(), most or cpu_count()))) as pool:
+    """Yield the results in order, from `most` threads or one a core. An error or Ctrl-C cancels what has not begun."""
+    # BLAS would start a thread a core within each of these.
+    with _libraries().limit(limits=1, user_api="blas"), ThreadPoolExecutor(most or cpu_count()) as pool:
         yield from pool.map(function, items)
 
 

@@ -66,9 +66,7 @@ def _crossings(images: NDArray[Any], reach: int) -> tuple[NDArray[np.float32], N
     span = 4
     tilt = (first[:, 2 * span :] - first[:, : -2 * span]) / (2 * span)
     first = first[:, span:-span]
-    number, column = np.nonzero(
-        (np.abs(tilt) < _MOST_TILT) & (first >= reach) & (first <= images.shape[1] - reach)
-    )
+    number, column = np.nonzero((np.abs(tilt) < _MOST_TILT) & (first >= reach) & (first <= images.shape[1] - reach))
     rows = first[number, column][:, None, None] + np.arange(-reach, reach)[:, None]
     strips = images[number[:, None, None], rows, column[:, None, None] + span + [-3, 0, 3]].astype(np.float32)
     air, tissue = strips[:, : reach // 2].mean(1), strips[:, -(reach // 2) :].mean(1)

@@ -31,9 +31,10 @@ _GAUSSIAN_WITHIN = 0.02  # RMS difference in gain
 _VARIANCES_MM2 = np.linspace(0.01, 3, 300) ** 2
 _TAILS = np.linspace(0, 2.5, 26)
 # A body's power falls as 1/f³, and each ring holds pixels in proportion to f.
-_BODY_WEIGHT = np.where((FILTER_FREQUENCIES >= 0.05) & (FILTER_FREQUENCIES <= 0.6), 1, 0) / np.maximum(
-    FILTER_FREQUENCIES, 0.1
-) ** 2
+_BODY_WEIGHT = (
+    np.where((FILTER_FREQUENCIES >= 0.05) & (FILTER_FREQUENCIES <= 0.6), 1, 0)
+    / np.maximum(FILTER_FREQUENCIES, 0.1) ** 2
+)
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,9 @@ def fit_filter(source: Kernel, target: Kernel, *, gaussian: bool = False) -> Fit
     flags: tuple[str, ...] = ()
     noise_gain = float(np.interp(EDGE_FREQUENCY, FILTER_FREQUENCIES, log_gain))
     if edge_gain is not None and abs(sign * edge_gain - noise_gain) > edge_tolerance:
-        flags = ("the noise and the skin's edge disagree, as after iterative reconstruction: the weaker filter is used",)
+        flags = (
+            "the noise and the skin's edge disagree, as after iterative reconstruction: the weaker filter is used",
+        )
         log_gain = log_gain * np.clip(sign * edge_gain / min(noise_gain, -1e-9), 0, 1)
     elif edge_gain is not None:
         # The level that the noise leaves open grows with the filter, and the edge measures it directly.

@@ -82,7 +82,7 @@ def measure_spectrum(patches: Patches, pixel_mm: float) -> Spectrum | None:
 def _rings(size: int, pixel_mm: float) -> NDArray[np.float64]:
     """Return the weights that average a half spectrum over rings, up to the Nyquist frequency."""
     radius = np.hypot(fft.fftfreq(size, pixel_mm)[:, None], fft.rfftfreq(size, pixel_mm))
-    centres = FREQUENCIES[FREQUENCIES <= 0.5 / pixel_mm + 1e-6]
+    centres = FREQUENCIES[0.5 / pixel_mm + 1e-6 >= FREQUENCIES]
     weights = np.maximum(0, 1 - np.abs(radius - centres[:, None, None]) / _STEP)
     weights[..., 1:-1] *= 2  # These columns also stand for the half left out.
     weights = weights.reshape(len(centres), -1)

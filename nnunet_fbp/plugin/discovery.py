@@ -41,9 +41,7 @@ def _wrap_search(module: ModuleType) -> None:
 
 class _Finder:
     @staticmethod
-    def find_spec(
-        name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+    def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != _SEARCH_MODULE:
             return None
         from importlib.machinery import PathFinder

@@ -30,6 +30,7 @@ class Source(Protocol):
     @property
     def ending(self) -> str: ...
     def manifest(self) -> Json: ...
+    def orientation(self) -> str | None: ...
     def read(self) -> Scan: ...
 
 
@@ -45,6 +46,11 @@ class Case:
     def file_name(self) -> str:
         """The name of the case's result, which has the scan's own format."""
         return self.name + self.sources[0].ending
+
+    @property
+    def is_dicom(self) -> bool:
+        """Whether the scan is a DICOM series."""
+        return not isinstance(self.sources[0], VolumeFile)
 
     def read(self, ct_channels: Collection[int] = (0,)) -> list[Scan]:
         """Read and check every channel."""
@@ -134,7 +140,9 @@ def _walk(folder: Path, exclude: Path | None) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder, followlinks=True, onerror=_refuse):
         seen.add(Path(parent).resolve())
         folders[:] = sorted(f for f in folders if _is_shown(f) and Path(parent, f).resolve() not in seen)
-        yield from (Path(parent, name) for name in sorted(names) if _is_shown(name) and not Path(parent, name).is_fifo())
+        yield from (
+            Path(parent, name) for name in sorted(names) if _is_shown(name) and not Path(parent, name).is_fifo()
+        )
 
 
 def _refuse(error: OSError) -> None:

@@ -15,6 +15,7 @@ from pydicom.multival import MultiValue
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import Json, digest
 from nnunet_fbp.scans.dicom_stack import SAME_POSITION_MM, Slice, stack_slices
+from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.scans.scan import KERNEL_NAME_TAG, Scan
 from nnunet_fbp.scans.volumes import DEFAULT_ENDING
 
@@ -58,13 +59,21 @@ class Series:
 
     def manifest(self) -> Json:
         """Return the way back to the source, for a record."""
-        return {"series_uid": self.uid, "series_number": self.number, "files": [str(path) for path in self.paths]}
+        return {
+            "series_uid": self.uid,
+            "series_number": self.number,
+            "files": [str(path) for path in self.paths],
+        }
 
     def matches(self, wanted: str) -> bool:
         """Tell whether `wanted` is the series' number or UID, or part of its description or kernel's name."""
         if wanted.replace(".", "").isdigit():
             return wanted in (self.number, self.uid)
         return any(wanted.casefold() in text.casefold() for text in (self.description, self.kernel_name))
+
+    def orientation(self) -> str:
+        """Return the orientation that the stacked slices have."""
+        return Grid((), (), (), tuple(self.slices[0].axes.ravel())).orientation
 
     def read(self) -> Scan:
         """Stack the slices."""

@@ -41,6 +41,11 @@ class Slice:
         normal = np.cross(self.cosines[:3], self.cosines[3:])
         return np.asarray(normal / np.linalg.norm(normal))
 
+    @property
+    def axes(self) -> NDArray[np.float64]:
+        """The directions of a row, a column and the normal, as columns."""
+        return np.column_stack([self.cosines[:3], self.cosines[3:], self.normal])
+
     @cached_property
     def height_mm(self) -> float:
         """The position along the normal."""
@@ -54,7 +59,7 @@ def stack_slices(slices: Sequence[Slice]) -> Scan:
     within their plane, and missing heights are interpolated.
     """
     first = slices[0]
-    axes = np.column_stack([first.cosines[:3], first.cosines[3:], first.normal])
+    axes = first.axes
     offsets_mm = (np.array([item.position_mm for item in slices]) - first.position_mm) @ axes
     heights, gaps = offsets_mm[:, 2], np.diff(offsets_mm[:, 2])
     if (gaps < SAME_POSITION_MM).any():
@@ -98,7 +103,7 @@ def _read_planes(slices: Sequence[Slice]) -> list[NDArray[np.generic]]:
             raise FBPError(f"the pixels of {path.name} are truncated or damaged.") from None
         if frames.dtype.kind == "f":
             return frames.astype(np.float32)
-        return frames.astype(np.int16 if -(2**15) <= frames.min() and frames.max() < 2**15 else np.float32)
+        return frames.astype(np.int16 if frames.min() >= -(2**15) and frames.max() < 2**15 else np.float32)
 
     read(slices[0].path)  # A file of many frames is then decoded by one thread only.
     return thread_map(lambda item: read(item.path)[item.frame], slices)

@@ -38,20 +38,31 @@ def is_nifti(path: Path) -> bool:
         return _header_class(file.read(540)) is not None
 
 
+def _read_header(file: IO[bytes]) -> Any:
+    kind = _header_class(file.read(540))
+    if kind is None:
+        raise FBPError("it has no NIfTI header.")
+    file.seek(0)
+    return kind(file.read(kind.sizeof_hdr), check=False)
+
+
+def read_nifti_grid(path: Path) -> Grid:
+    """Read a file's geometry alone."""
+    with _open(path) as file:
+        header = _read_header(file)
+    return _grid(header, header.get_data_shape()[2::-1])[0]
+
+
 def read_nifti(path: Path) -> Scan:
     """Read a file, compressed or not."""
     with _open(path) as file:
-        kind = _header_class(file.read(540))
-        if kind is None:
-            raise FBPError("it has no NIfTI header.")
-        file.seek(0)
-        header = kind.from_fileobj(file, check=False)
+        header = _read_header(file)
         shape = header.get_data_shape()
         check_size(shape)
         if header.get_data_dtype().kind not in "iuf":
             raise FBPError("its voxels are colours or complex numbers.")
         array = np.empty(shape[2::-1], header.get_data_dtype())
-        file.seek(max(header.get_data_offset(), kind.single_vox_offset))
+        file.seek(max(header.get_data_offset(), header.single_vox_offset))
         for plane in array:
             content = file.read(plane.nbytes)
             if len(content) < plane.nbytes:

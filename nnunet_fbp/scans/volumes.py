@@ -10,12 +10,20 @@ from isal import isal_zlib
 
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import Json, replacing
-from nnunet_fbp.scans.nifti import is_nifti, read_nifti, write_nifti
+from nnunet_fbp.scans.grid import Grid
+from nnunet_fbp.scans.nifti import is_nifti, read_nifti, read_nifti_grid, write_nifti
 from nnunet_fbp.scans.scan import Scan, check_size
 
 DEFAULT_ENDING = ".nii.gz"
 # A file's ending -> the ending of its results. A header apart from its voxels cannot be written whole.
-_ENDINGS = {".nii.gz": ".nii.gz", ".nii": ".nii", ".nrrd": ".nrrd", ".nhdr": ".nrrd", ".mha": ".mha", ".mhd": ".mha"}
+_ENDINGS = {
+    ".nii.gz": ".nii.gz",
+    ".nii": ".nii",
+    ".nrrd": ".nrrd",
+    ".nhdr": ".nrrd",
+    ".mha": ".mha",
+    ".mhd": ".mha",
+}
 _ITK_READERS = {".nrrd": "NrrdImageIO", ".mha": "MetaImageIO"}
 _DAMAGE = (EOFError, OSError, RuntimeError, isal_zlib.error)
 
@@ -73,13 +81,26 @@ class VolumeFile:
             cause = re.sub(r"\s+", " ", str(error).strip().splitlines()[-1])
             raise FBPError(f"the file is truncated, damaged or unreadable ({cause}).") from None
 
-    def _read_with_itk(self) -> Scan:
+    def orientation(self) -> str | None:
+        """Return the orientation from the header alone, or None if that cannot be read."""
+        try:
+            if self.ending not in _ITK_READERS:
+                return read_nifti_grid(self.path).orientation
+            return Grid((), (), (), self._itk_reader().GetDirection()).orientation
+        except (FBPError, *_DAMAGE):
+            return None
+
+    def _itk_reader(self) -> sitk.ImageFileReader:
         reader = sitk.ImageFileReader()
         reader.SetImageIO(_ITK_READERS[self.ending])
         if self.ending == ".mha" and self.path.suffix not in (".mha", ".mhd"):
             raise FBPError("ITK reads MetaImage only under the ending .mha or .mhd, in small letters. Rename the file.")
         reader.SetFileName(str(self.path))
         reader.ReadImageInformation()
+        return reader
+
+    def _read_with_itk(self) -> Scan:
+        reader = self._itk_reader()
         check_size((*reader.GetSize(), reader.GetNumberOfComponents()))
         image = reader.Execute()
         if image.GetDimension() == 4:
@@ -87,14 +108,14 @@ class VolumeFile:
         return Scan(sitk.VectorIndexSelectionCast(image, 0) if "vector" in image.GetPixelIDTypeAsString() else image)
 
 
-def write_volume(image: sitk.Image, path: Path, like: Scan | None = None) -> None:
-    """Write an image whole, in the format of the path's ending and under the header of `like`."""
+def write_volume(image: sitk.Image, path: Path, nifti_header: object = None) -> None:
+    """Write an image whole, in the format of the path's ending and with the geometry of a scan's own header."""
     ending = ending_of(path)
     if ending not in _ENDINGS.values():
         raise FBPError(f"{path} must end in one of {', '.join(dict.fromkeys(_ENDINGS.values()))}.")
     with replacing(path) as partial:
         if ending not in _ITK_READERS:
-            write_nifti(image, partial, like.nifti_header if like else None)
+            write_nifti(image, partial, nifti_header)
             return
         try:
             sitk.WriteImage(image, partial, useCompression=True, compressionLevel=1, imageIO=_ITK_READERS[ending])

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-LABELS = {"background": 0, "lung_left": 1, "lung_right": 2, "liver": 3, "spleen": 4, "kidney_left": 5, "kidney_right": 6}
+LABELS = {
+    "background": 0,
+    "lung_left": 1,
+    "lung_right": 2,
+    "liver": 3,
+    "spleen": 4,
+    "kidney_left": 5,
+    "kidney_right": 6,
+}
 # Centre and radii as (x, y, z) shares of half the field of view, then HU. Later ones cover earlier ones.
 _ORGANS = {
     "lung_left": ((0.30, -0.02, 0.68), (0.20, 0.27, 0.42), -800),

@@ -1,0 +1,46 @@
+"""The atlas on datasets and finished predictions."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from atlas import Atlas, Prior, build_atlas
+from nnunet_fbp.adaptation import output_paths
+from nnunet_fbp.batch import Failures, progress
+from nnunet_fbp.datasets import Dataset
+from nnunet_fbp.errors import FBPError
+from nnunet_fbp.files import Json
+from nnunet_fbp.predict.pipeline import prior_record
+from nnunet_fbp.scans.cases import Case, check_no_overwrite, find_cases, read_labels
+from nnunet_fbp.scans.volumes import write_volume
+
+
+def atlas_of_dataset(dataset: Path | str) -> Atlas:
+    """Build the atlas of an nnU-Net dataset, given as its folder, number or name."""
+    opened = Dataset.open(dataset)
+    return build_atlas(map(opened.read_ct, progress(opened.cases, "Reading")), opened.labels.by_name)
+
+
+def apply_atlas(
+    scans: Path, labels: Path, atlases: Sequence[Atlas], output: Path, failures: Failures
+) -> dict[str, Json]:
+    """Pass finished label maps through the prior. They are matched to scans by name. Return what was done to each."""
+    if not atlases:
+        raise FBPError("The model has no atlas. Make one with nnunet-fbp atlas build, and give it with --atlas.")
+    scan_cases, label_cases = find_cases(scans, exclude=output), find_cases(labels, exclude=output)
+    by_name = {case.name: case for case in scan_cases}
+    if len(scan_cases) == 1 and labels.is_file():
+        by_name[label_cases[0].name] = scan_cases[0]
+    paths = output_paths(label_cases, output)
+    check_no_overwrite(scan_cases, paths.values())
+
+    def review(case: Case) -> Json:
+        if case.name not in by_name:
+            raise FBPError(f"{scans} holds no scan of this name.")
+        [scan] = by_name[case.name].read()
+        given = read_labels(case.sources[0].paths[0], scan.image)
+        prior = Prior.of(scan.image, atlases)
+        result, changes = prior.review(given.image)
+        write_volume(result, paths[case], given.nifti_header)
+        return prior_record(prior, changes) | {"flags": changes.flags}
+
+    return {case.name: entry for case, entry in failures.each(label_cases, "Applying the atlas", review).items()}

@@ -1,0 +1,54 @@
+"""What all commands share: messages on standard error, and the exit status."""
+
+import logging
+import sys
+from argparse import ArgumentParser, Namespace, _ActionsContainer, _SubParsersAction
+from collections.abc import Callable, Sequence
+
+from nnunet_fbp.errors import FBPError
+
+Command = Callable[[Namespace], None]
+
+SCANS_HELP = "a scan (NIfTI, NRRD, MHA or a DICOM folder) or a folder of scans"
+REFERENCE_HELP = "scans with the kernel to aim at, their profile, or 'soft' for a typical soft-tissue kernel"
+MODEL_HELP = "a model folder, or 'starter'"
+
+
+def add_filter_option(parser: _ActionsContainer) -> None:
+    """Add --filter."""
+    parser.add_argument(
+        "--filter",
+        choices=("auto", "gaussian"),
+        default="auto",
+        help="'gaussian' forces the paper's form (default: auto)",
+    )
+
+
+def run(parser: ArgumentParser, arguments: Sequence[str] | None) -> int:
+    """Parse the arguments, run their `command`, and return the exit status."""
+    args = parser.parse_args(arguments)
+    for package in ("nnunet_fbp", "localizer"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [logging.StreamHandler()], False
+        logger.setLevel(logging.DEBUG if getattr(args, "verbose", False) else logging.INFO)
+    try:
+        args.command(args)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except (ValueError, OSError) as error:
+        from atlas import AtlasError
+        from localizer import LocalizerError
+
+        if not isinstance(error, FBPError | AtlasError | LocalizerError | OSError):
+            raise
+        print(f"{parser.prog}: error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def add_command(commands: "_SubParsersAction[ArgumentParser]", name: str, command: Command) -> ArgumentParser:
+    """Add a command whose help is its function's docstring."""
+    parser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+    parser.set_defaults(command=command)
+    return parser

@@ -1,0 +1,53 @@
+"""nnunet-fbp: everything but prediction."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from nnunet_fbp.cli import anatomy, kernels
+from nnunet_fbp.cli.common import MODEL_HELP, add_command, run
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command."""
+    parser = ArgumentParser(
+        "nnunet-fbp", description="Run nnU-Net on another site's CT. To predict, use nnUNetv2_predict_fbp."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    demo = add_command(commands, "demo", _demo)
+    demo.add_argument("output", type=Path, metavar="OUT", help="a new folder")
+    demo.add_argument("--epochs", type=int, default=24, help="of 50 steps each (default: %(default)s)")
+    kernels.add_commands(commands)
+    anatomy.add_commands(commands)
+    export = add_command(commands, "export", _export)
+    export.add_argument("-m", dest="model", required=True, help=MODEL_HELP)
+    export.add_argument("-o", dest="output", type=Path, required=True, metavar="FOLDER", help="a new folder")
+    return run(parser, arguments)
+
+
+def _demo(args: Namespace) -> None:
+    """Simulate two sites, train on one and predict the other."""
+    from nnunet_fbp.simulation.demo import run_demo
+
+    result = run_demo(args.output, args.epochs)
+    columns = list(result.dice.values())
+    print(f"{'Dice (simulated)':18}", *(f"{way:>16}" for way in result.dice))
+    for organ in columns[0]:
+        print(f"{organ:18}", *(f"{column[organ]:16.3f}" for column in columns))
+    print(f"{'mean':18}", *(f"{sum(column.values()) / len(column):16.3f}" for column in columns))
+    print(f"Overlay: {result.picture}")
+
+
+def _export(args: Namespace) -> None:
+    """Turn one of this plugin's models into one that plain nnU-Net runs."""
+    from nnunet_fbp.predict.model import Model
+    from nnunet_fbp.predict.portable import LOST, export_model
+
+    model = Model.open(args.model)
+    export_model(model, args.output)
+    folds = " ".join(fold.path.parent.name.removeprefix("fold_") for fold in model.folds)
+    print(
+        f"Run it with nnUNetv2_predict_from_modelfolder -m FOLDER -f {folds}. Without the plugin, it loses:",
+        *LOST,
+        sep="\n- ",
+    )

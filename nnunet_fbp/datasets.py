@@ -1,0 +1,64 @@
+"""The labelled scans of an nnU-Net raw dataset."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import SimpleITK as sitk
+
+from nnunet_fbp.errors import FBPError, naming
+from nnunet_fbp.files import Json, read_json
+from nnunet_fbp.predict.configuration import Labels
+from nnunet_fbp.predict.model import dataset_folder
+from nnunet_fbp.scans.cases import Case, read_labels, volume_file
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A dataset's folder and the content of its dataset.json."""
+
+    folder: Path
+    description: Json
+
+    @classmethod
+    def open(cls, dataset: Path | str) -> Self:
+        """Open a dataset's folder, or look its number or name up in nnUNet_raw."""
+        folder = Path(dataset) if Path(dataset).is_dir() else dataset_folder("nnUNet_raw", str(dataset))
+        return cls(folder, read_json(folder / "dataset.json"))
+
+    @property
+    def labels(self) -> Labels:
+        """What the label maps' values mean."""
+        try:
+            return Labels.from_dataset(self.description)
+        except KeyError as error:
+            raise FBPError(f"{self.folder / 'dataset.json'} lacks {error}.") from None
+
+    @property
+    def ct_channels(self) -> list[int]:
+        """The channels that are named CT."""
+        names = self.description.get("channel_names") or self.description.get("modality", {})
+        return [number for number, name in enumerate(names.values()) if name.casefold() == "ct"]
+
+    @cached_property
+    def cases(self) -> dict[Case, Path]:
+        """Each training case, with the file of its labels."""
+        from nnunetv2.utilities.utils import get_filenames_of_train_images_and_targets
+
+        found = get_filenames_of_train_images_and_targets(str(self.folder), self.description)
+        return {
+            Case(str(name), tuple(map(volume_file, files["images"]))): Path(files["label"])
+            for name, files in found.items()
+        }
+
+    def read(self, case: Case) -> tuple[list[sitk.Image], sitk.Image]:
+        """Return a case's channels and its label map, all checked."""
+        channels = [scan.image for scan in case.read(self.ct_channels or [0])]
+        with naming(case.name):
+            return channels, read_labels(self.cases[case], channels[0]).image
+
+    def read_ct(self, case: Case) -> tuple[sitk.Image, sitk.Image]:
+        """Return a case's first CT channel and its label map."""
+        channels, labels = self.read(case)
+        return channels[(self.ct_channels or [0])[0]], labels

@@ -1,0 +1,121 @@
+"""Pictures of scans, labels, boxes and atlases, turned as a radiologist expects them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch, Rectangle
+from numpy.typing import NDArray
+
+from atlas import Atlas
+from atlas.space import corners_mm, grid_around, pulled
+from localizer import OrganBox
+from nnunet_fbp.errors import FBPError
+from nnunet_fbp.files import replacing
+
+_PLANES = {"axial": 0, "coronal": 1, "sagittal": 2}
+_WINDOW_HU = -200, 300
+_PIXELS = 300
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    """Write a figure whole, in the format of the path's ending."""
+    if path.suffix.lower() not in (".png", ".jpg", ".pdf", ".svg"):
+        raise FBPError(f"{path} must end in .png, .jpg, .pdf or .svg.")
+    with replacing(path) as partial:
+        figure.savefig(partial, dpi=110)
+
+
+def _colours(names: list[str]) -> dict[str, Any]:
+    palette = [colormaps["tab20"](i) for i in (*range(0, 20, 2), *range(1, 20, 2)) if i not in (14, 15)]
+    return {name: palette[i % len(palette)] for i, name in enumerate(names)}
+
+
+def _legend(figure: Figure, colours: Mapping[str, Any]) -> None:
+    handles = [Patch(color=colour, label=name.replace("$", r"\$")) for name, colour in colours.items()]
+    if 0 < len(handles) <= 24:
+        figure.legend(handles=handles, loc="outside lower center", ncols=min(len(handles), 6), frameon=False)
+
+
+def _show(axes: Axes, plane: NDArray[Any], grid: sitk.Image, axis: int, **style: Any) -> None:
+    """Draw a plane of an LPS grid in millimetres, with the head or the front at the top."""
+    (low, high), (up, right) = np.sort(corners_mm(grid), 0)[[0, -1], ::-1], np.delete(range(3), axis)
+    axes.imshow(plane, origin="lower", extent=(low[right], high[right], low[up], high[up]), **style)
+    axes.set(ylim=(high[up], low[up]) if axis == 0 else (low[up], high[up]), xticks=[], yticks=[])
+
+
+def _fine_grid(scan: sitk.Image) -> sitk.Image:
+    corners = corners_mm(scan)
+    return grid_around(corners, max(min(scan.GetSpacing()), np.ptp(corners, axis=0).max() / _PIXELS))
+
+
+def draw_labels(scan: sitk.Image, results: Mapping[str, sitk.Image], names: Mapping[str, int], path: Path) -> None:
+    """Draw each label map over the scan, in the axial and coronal planes where the first shows most organs."""
+    grid, colours = _fine_grid(scan), _colours(list(names))
+    hu, maps = (
+        pulled(scan, grid, outside=-1000),
+        [pulled(labels, grid, nearest=True) for labels in results.values()],
+    )
+    table = np.zeros((max(names.values()) + 1, 4))
+    table[list(names.values())] = [(*colours[name][:3], 0.5) for name in names]
+    heights = hu.shape[1], hu.shape[0]
+    size = max(3.2 * len(maps), 7), 3.2 * sum(heights) / hu.shape[2] + 1
+    figure = Figure(size, layout="constrained")
+    for axis, row in enumerate(figure.subplots(2, len(maps), squeeze=False, height_ratios=heights)):
+        others = tuple(np.delete(range(3), axis))
+        index = int(np.argmax(sum(np.sqrt((maps[0] == value).sum(others)) for value in names.values())))
+        for axes, title, labels in zip(row, results, maps, strict=True):
+            _show(axes, hu.take(index, axis), grid, axis, cmap="gray", vmin=_WINDOW_HU[0], vmax=_WINDOW_HU[1])
+            _show(axes, table[labels.take(index, axis)], grid, axis, interpolation="nearest")
+            axes.set_title("" if axis else title, parse_math=False)
+    _legend(figure, colours)
+    save_figure(figure, path)
+
+
+def draw_boxes(scan: sitk.Image, boxes: Mapping[str, OrganBox], path: Path) -> None:
+    """Draw boxes over the scan's mean along each axis."""
+    grid, colours = _fine_grid(scan), _colours(list(boxes))
+    hu = pulled(scan, grid, outside=-1000).clip(-600, 700)
+    figure = Figure((12, 6), layout="constrained")
+    for axes, (title, axis) in zip(figure.subplots(1, 3), _PLANES.items(), strict=True):
+        _show(axes, np.exp(hu / 300).mean(axis) ** 0.7, grid, axis, cmap="gray")
+        axes.set_title(title)
+        for name, box in boxes.items():
+            (up, right), (top, far) = np.delete(box.corners_mm[:, ::-1], axis, 1)
+            axes.add_patch(
+                Rectangle((right, up), far - right, top - up, fill=False, color=colours[name], linewidth=1.5)
+            )
+    _legend(figure, colours)
+    save_figure(figure, path)
+
+
+def draw_atlas(atlas: Atlas, path: Path) -> None:
+    """Draw each organ's frequency over the mean body, with the outline of where it is plausible."""
+    body, colours = (
+        sitk.GetArrayViewFromImage(atlas.template),
+        _colours([organ.name for organ in atlas.organs]),
+    )
+    figure = Figure((12, 7), layout="constrained")
+    for axes, (title, axis) in zip(figure.subplots(1, 3), _PLANES.items(), strict=True):
+        _show(axes, np.abs(body).mean(axis), atlas.template, axis, cmap="gray")
+        axes.set_title(title)
+        for organ_map, colour in zip(atlas.maps.max(axis + 1), colours.values(), strict=True):
+            shades = ListedColormap([(*colour[:3], alpha) for alpha in np.linspace(0, 0.8, 32)])
+            _show(axes, organ_map, atlas.template, axis, cmap=shades, vmin=1, vmax=255)
+            axes.contour(
+                organ_map > 0,
+                [0.5],
+                colors=[colour],
+                linewidths=0.7,
+                origin="lower",
+                extent=axes.images[0].get_extent(),
+            )
+    figure.suptitle(f"Mean of {atlas.scans} scans. Shade: how often an organ is there. Line: where it is plausible.")
+    _legend(figure, colours)
+    save_figure(figure, path)

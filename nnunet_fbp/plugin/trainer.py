@@ -1,0 +1,199 @@
+"""FBPTrainer: nnU-Net's training on FBPPlanner's data, fit for a CPU."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from nnunetv2.evaluation.evaluate_predictions import compute_metrics_on_folder
+from nnunetv2.training.lr_scheduler.polylr import PolyLRScheduler
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from torch import distributed
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from atlas import Atlas, AtlasError
+from nnunet_fbp import hardware
+from nnunet_fbp.files import Json, replacing
+from nnunet_fbp.plugin import workspace
+from nnunet_fbp.plugin.augmentation import KernelTransform
+from nnunet_fbp.plugin.options import Schedule
+from nnunet_fbp.plugin.validation import Preprocessed
+from nnunet_fbp.predict.checkpoint import as_attachment, build_network
+from nnunet_fbp.predict.configuration import Configuration
+from nnunet_fbp.predict.engines import Network, load_engine
+from nnunet_fbp.predict.model import ATLAS_KEY
+from nnunet_fbp.predict.pipeline import Pipeline
+from nnunet_fbp.predict.segment import Ensemble
+from nnunet_fbp.predict.settings import Settings
+from nnunet_fbp.threads import cpu_count
+
+_LEARNING_RATE = 2e-3
+_WEIGHT_DECAY = 0.01
+_FREEZE_NORM_AFTER = 0.1  # of the epochs
+_CORES_PER_LOADER = 4
+_CUDA = torch.device("cuda")
+
+
+class FBPTrainer(nnUNetTrainer):
+    """Trains without mirroring, in channels-last bfloat16, and only on data adapted as the plans say."""
+
+    # nnU-Net records the arguments by introspection, so the signature must stay its own.
+    def __init__(
+        self,
+        plans: Json,
+        configuration: str,
+        fold: int | str,
+        dataset_json: Json,
+        device: torch.device = _CUDA,
+    ) -> None:
+        if device.type == "cuda":
+            device = hardware.choose_device()
+        if device.type == "cpu":
+            torch.set_num_threads(cpu_count())  # nnU-Net has set one thread, expecting a GPU.
+            hardware.keep_freed_memory()
+            os.environ.setdefault("nnUNet_n_proc_DA", str(cpu_count() // _CORES_PER_LOADER))
+        # The model folder travels to other people, and these sections name paths and cases.
+        dataset_json = {key: value for key, value in dataset_json.items() if key not in ("fbp", "dataset")}
+        super().__init__(workspace.plans_for_training(plans), configuration, fold, dataset_json, device)
+        plans = self.plans_manager.plans
+        workspace.check_same_plans(Path(self.output_folder_base), plans)
+        workspace.check_preprocessed(
+            Path(self.preprocessed_dataset_folder),
+            workspace.data_digest(plans, self.configuration_manager.configuration),
+        )
+        schedule = Schedule.model_validate(plans["fbp"]["schedule"])
+        self.num_epochs = schedule.epochs
+        self.num_iterations_per_epoch = schedule.steps_per_epoch
+        self.num_val_iterations_per_epoch = max(1, schedule.steps_per_epoch // 10)
+        self.oversample_foreground_percent = schedule.organ_share
+        self.probabilistic_oversampling = True
+        self.initial_lr, self.weight_decay = _LEARNING_RATE, _WEIGHT_DECAY
+        self.save_every = 1
+        self._seed = schedule.seed
+        self._reseed()
+
+    def _reseed(self) -> None:
+        if self._seed is not None:
+            seed = np.random.SeedSequence([self._seed, self.local_rank, self.current_epoch]).generate_state(1)
+            np.random.seed(seed)
+            torch.manual_seed(int(seed[0]))
+
+    def configure_optimizers(self) -> tuple[torch.optim.Optimizer, PolyLRScheduler]:
+        """Return AdamW on nnU-Net's schedule. Its SGD needs more steps than a CPU user can give."""
+        # This is nnU-Net's only call between building the network and wrapping it for several GPUs.
+        self.network.to(memory_format=torch.channels_last_3d)
+        if self.device.type == "cpu" and hardware.has_bf16(self.device):
+            _compute_in_bf16(self.network)
+        optimizer = torch.optim.AdamW(self.network.parameters(), self.initial_lr, weight_decay=self.weight_decay)
+        return optimizer, PolyLRScheduler(optimizer, self.initial_lr, self.num_epochs)
+
+    def configure_rotation_dummyDA_mirroring_and_inital_patch_size(self) -> tuple[Any, ...]:  # noqa: N802
+        """Turn mirroring off. A small patch tells left from right only by how the anatomy is handed."""
+        *rest, _ = super().configure_rotation_dummyDA_mirroring_and_inital_patch_size()
+        self.inference_allowed_mirroring_axes = None
+        return *rest, None
+
+    def on_train_epoch_start(self) -> None:
+        """Freeze batch norm early. A few small patches have statistics unlike those of prediction."""
+        super().on_train_epoch_start()
+        self._reseed()
+        if self.current_epoch >= _FREEZE_NORM_AFTER * self.num_epochs:
+            for module in self.network.modules():
+                if isinstance(module, _BatchNorm):
+                    module.eval()
+
+    def get_training_transforms(self, *args: Any, **kwargs: Any) -> Any:
+        """Add kernel augmentation to nnU-Net's, right after the patch is cut, if the plans ask for it."""
+        transforms = super().get_training_transforms(*args, **kwargs)
+        if self.plans_manager.plans["fbp"]["adaptation"]["method"] == "augment":
+            configuration = self._configuration()
+            scales = {number: configuration.channels[number].statistics["std"] for number in configuration.ct_channels}
+            _, height_mm, width_mm = configuration.spacing_mm
+            transforms.transforms.insert(1, KernelTransform((height_mm, width_mm), scales))
+        return transforms
+
+    def on_train_start(self) -> None:
+        """Build the fold's atlas from its training cases. Every checkpoint then carries it."""
+        super().on_train_start()
+        if ATLAS_KEY not in self.my_init_kwargs:
+            try:
+                atlas = self._preprocessed().atlas(self.do_split()[0], self._configuration().labels.by_name)
+            except AtlasError as error:
+                self.print_to_log_file(f"The model will have no atlas. {error}")
+                return
+            self.my_init_kwargs[ATLAS_KEY] = as_attachment(atlas.to_bytes())
+            unlimited = f" It puts no limit on {', '.join(atlas.unlimited)}." if atlas.unlimited else ""
+            self.print_to_log_file(f"Built an atlas from {atlas.scans} training scans.{unlimited}")
+
+    def perform_actual_validation(self, save_probabilities: bool = False) -> None:
+        """Predict the validation cases as nnUNetv2_predict_fbp would, and score them as nnU-Net does."""
+        output, data = Path(self.output_folder, "validation"), self._preprocessed()
+        pipeline = self._pipeline(Settings(save_probabilities=save_probabilities))
+        for name in self.do_split()[1][self.local_rank :: distributed.get_world_size() if self.is_ddp else 1]:
+            self.print_to_log_file(f"predicting {name}")
+            data.predict(pipeline, name, output)
+        if self.is_ddp:
+            distributed.barrier()
+        if self.local_rank == 0:
+            labels = self.label_manager
+            metrics = compute_metrics_on_folder(
+                str(data.truth_folder),
+                str(output),
+                str(output / "summary.json"),
+                self.plans_manager.image_reader_writer_class(),
+                data.ending,
+                labels.foreground_regions if labels.has_regions else labels.foreground_labels,
+                labels.ignore_label,
+                num_processes=max(1, cpu_count() // _CORES_PER_LOADER),
+            )
+            self.logger.log_summary("final_val/foreground_dice", metrics["foreground_mean"]["Dice"])
+            self.print_to_log_file("Mean Validation Dice: ", metrics["foreground_mean"]["Dice"])
+
+    def _configuration(self) -> Configuration:
+        return Configuration.from_plans(self.plans_manager.plans, self.configuration_name, self.dataset_json)
+
+    def _preprocessed(self) -> Preprocessed:
+        return Preprocessed(Path(self.preprocessed_dataset_folder), self.dataset_json["file_ending"])
+
+    def _pipeline(self, settings: Settings) -> Pipeline:
+        """Return the pipeline on a plain copy of the network, free of the wrappers of training."""
+        configuration, module = self._configuration(), self.network.module if self.is_ddp else self.network
+        content = {
+            "network_weights": getattr(module, "_orig_mod", module).state_dict(),
+            "trainer_name": type(self).__name__,
+        }
+        build = partial(
+            build_network,
+            content | {"init_args": self.my_init_kwargs},
+            configuration,
+            self.plans_manager.plans,
+        )
+        engine = load_engine(Network(build, (configuration.input_count, *configuration.patch_size)), str(self.device))
+        stored = self.my_init_kwargs.get(ATLAS_KEY)
+        atlases = [] if stored is None else [Atlas.from_bytes(stored.cpu().numpy().tobytes())]
+        return Pipeline(configuration, Ensemble([engine]), settings, atlases)
+
+    def save_checkpoint(self, filename: str) -> None:
+        """Write a checkpoint whole, so that a run that is killed can always continue."""
+        if self.local_rank == 0 and not self.disable_checkpointing:
+            with replacing(Path(filename)) as path:
+                super().save_checkpoint(str(path))
+
+    def plot_network_architecture(self) -> None:
+        """Draw nothing: nnU-Net's drawing needs a package that it does not install."""
+
+
+def _compute_in_bf16(network: torch.nn.Module) -> None:
+    """Run the network, but not the loss, in bfloat16. nnU-Net uses mixed precision on GPUs only."""
+    forward = network.forward
+
+    def forward_in_bf16(patches: torch.Tensor) -> torch.Tensor | list[torch.Tensor]:
+        with torch.autocast("cpu", torch.bfloat16):
+            output = forward(patches)
+        levels = output if isinstance(output, list) else [output]
+        levels = [level.to(torch.float32, memory_format=torch.contiguous_format) for level in levels]
+        return levels if isinstance(output, list) else levels[0]
+
+    vars(network)["forward"] = forward_in_bf16

@@ -1,0 +1,74 @@
+"""What is done to training scans: the plans' account of it, and the doing."""
+
+from typing import Self
+
+import numpy as np
+import SimpleITK as sitk
+
+from nnunet_fbp.adaptation import decide, filter_scan, stack_of
+from nnunet_fbp.files import Schema
+from nnunet_fbp.kernel.filtering import KernelFilter
+from nnunet_fbp.kernel.fit import filtered, fit_filter
+from nnunet_fbp.kernel.histogram import match_histogram, quantiles
+from nnunet_fbp.kernel.measure import Kernel
+from nnunet_fbp.kernel.profile import Group, Measurement, Profile
+from nnunet_fbp.plugin.options import Method
+from nnunet_fbp.scans.grid import Grid
+
+AUGMENTED_SIGMA_MM = -0.6, 0.8  # the range of filters that kernel augmentation draws from
+
+
+class Treatment(Schema):
+    """A method of adaptation with all that it needs. It names no case and no path."""
+
+    method: Method
+    training: Profile
+    target: Profile | None = None
+    blur_sigma_mm: float | None = None
+    target_quantiles: tuple[float, ...] | None = None
+
+    @property
+    def changes_scans(self) -> bool:
+        """Whether any scan may be changed."""
+        return bool(self.target or self.blur_sigma_mm or self.target_quantiles)
+
+    def toward(self, target: Profile) -> Self:
+        """Return the treatment that aims at a profile's largest group."""
+        return self.model_copy(update={"target": target.model_copy(update={"groups": target.groups[:1]})})
+
+    def filter_for(self, measurement: Measurement) -> KernelFilter | None:
+        """Return a training scan's filter. Only smoothing is faithful, so a softer scan is left alone."""
+        if self.blur_sigma_mm:
+            return KernelFilter.gaussian(self.blur_sigma_mm)
+        if self.target is None:
+            return None
+        found = decide(measurement, self.target, cohort=self.training, gaussian=self.method == "gaussian").filter
+        return found if found and found.sigma_mm > 0 else None
+
+    def apply(self, scan: sitk.Image, measurement: Measurement) -> sitk.Image:
+        """Return a training scan as the network will see it, on its own grid."""
+        if self.target_quantiles:
+            own, target = quantiles(stack_of(scan)), np.array(self.target_quantiles)
+            return Grid.of(scan).image(match_histogram(sitk.GetArrayViewFromImage(scan), own, target))
+        kernel_filter = self.filter_for(measurement)
+        return filter_scan(scan, kernel_filter) if kernel_filter else scan
+
+    def trained_profile(self) -> Profile:
+        """Return the range of kernels that the network will have seen."""
+        counts: dict[Kernel, Group] = {}
+        for group in self.training.groups:
+            for kernel in self._after(group.kernel):
+                scans = group.scans + (counts[kernel].scans if kernel in counts else 0)
+                counts[kernel] = Group(kernel=kernel, scans=scans)
+        groups = tuple(sorted(counts.values(), key=lambda group: -group.scans))
+        return self.training.model_copy(update={"groups": groups, "orientation": None})
+
+    def _after(self, kernel: Kernel) -> list[Kernel]:
+        if self.blur_sigma_mm:
+            return [filtered(kernel, self.blur_sigma_mm)]
+        if self.method == "augment":
+            return [kernel, *(filtered(kernel, sigma_mm) for sigma_mm in AUGMENTED_SIGMA_MM)]
+        fit = fit_filter(kernel, self.target.groups[0].kernel) if self.target else None
+        return [
+            self.target.groups[0].kernel if self.target and fit and fit.filter and fit.filter.sigma_mm > 0 else kernel
+        ]

@@ -1,0 +1,1 @@
+"""Prediction: model loading, tiling, engines, export and batches."""

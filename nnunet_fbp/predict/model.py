@@ -1,0 +1,144 @@
+"""A trained model's folder."""
+
+import base64
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from atlas import Atlas
+from nnunet_fbp.errors import FBPError
+from nnunet_fbp.files import Json, read_json, validate
+from nnunet_fbp.kernel.profile import Profile
+from nnunet_fbp.predict.cache import cached, file_digest
+from nnunet_fbp.predict.configuration import Configuration
+
+if TYPE_CHECKING:
+    import torch
+
+STARTER = Path(__file__).parents[1] / "starter"
+CHECKPOINT = "checkpoint_final.pth"
+PLANS_VERSION = 1
+# Of a checkpoint's entries, only init_args survives both --c and nnU-Net's zip export with added keys.
+ATLAS_KEY, LOCALIZER_KEY = "fbp_atlas", "fbp_localizer"
+
+
+@dataclass(frozen=True)
+class Fold:
+    """One checkpoint, and what it holds besides weights."""
+
+    path: Path
+    digest: str
+    configuration_name: str
+    mirror_axes: tuple[int, ...]
+    attachments: dict[str, bytes]
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """Read a checkpoint's facts. Once they are cached, that takes no torch."""
+
+        def read_facts() -> bytes:
+            from nnunet_fbp.predict.checkpoint import read_checkpoint
+
+            content = read_checkpoint(path)
+            arguments = content["init_args"]
+            keys = {ATLAS_KEY, LOCALIZER_KEY} & arguments.keys()
+            attachments = {key: base64.b64encode(arguments[key].numpy().tobytes()).decode() for key in keys}
+            axes = list(map(int, content.get("inference_allowed_mirroring_axes") or ()))
+            return json.dumps([arguments["configuration"], axes, attachments]).encode()
+
+        digest = file_digest(path)
+        name, axes, attachments = json.loads(cached(["facts", digest], read_facts))
+        return cls(
+            path,
+            digest,
+            name,
+            tuple(axes),
+            {key: base64.b64decode(text) for key, text in attachments.items()},
+        )
+
+
+@dataclass(frozen=True)
+class Model:
+    """The plans, labels and folds of one configuration."""
+
+    folder: Path
+    plans: Json
+    dataset: Json
+    folds: tuple[Fold, ...]
+
+    @classmethod
+    def open(cls, model: Path | str, folds: Sequence[int | str] | None = None, checkpoint: str = CHECKPOINT) -> Self:
+        """Open a model folder or "starter", by default with every fold that is trained."""
+        folder = STARTER if model == "starter" else Path(model)
+        if not (folder / "plans.json").is_file():
+            inner = [path.parent for path in folder.glob("*/plans.json")]
+            hint = f" Did you mean {inner[0]}?" if inner else ""
+            raise FBPError(f"{folder} is no model folder, which holds plans.json, dataset.json and fold_*.{hint}")
+        trained = sorted(path.parent.name.removeprefix("fold_") for path in folder.glob(f"fold_*/{checkpoint}"))
+        chosen = list(map(str, folds)) if folds else [name for name in trained if name != "all"] or trained
+        if not chosen or set(chosen) - set(trained):
+            raise FBPError(
+                f"{folder} has {checkpoint} for {'folds ' + ', '.join(trained) if trained else 'no fold'}. "
+                "Choose folds with -f, or the checkpoint of an unfinished run with -chk."
+            )
+        plans = read_json(folder / "plans.json")
+        if plans.get("fbp", {}).get("version", PLANS_VERSION) != PLANS_VERSION:
+            raise FBPError(f"{folder} was made by a newer nnunet-fbp. Upgrade to use it.")
+        opened = tuple(Fold.open(folder / f"fold_{name}" / checkpoint) for name in chosen)
+        return cls(folder, plans, read_json(folder / "dataset.json"), opened)
+
+    @cached_property
+    def configuration(self) -> Configuration:
+        """The way from a scan to the network and back."""
+        try:
+            return Configuration.from_plans(self.plans, self.folds[0].configuration_name, self.dataset)
+        except KeyError as error:
+            raise FBPError(f"The plans.json or dataset.json in {self.folder} lacks {error}.") from None
+
+    @property
+    def profile(self) -> Profile | None:
+        """The kernels that one of our models was trained on."""
+        return (
+            validate(Profile, self.plans["fbp"]["profile"], self.folder / "plans.json") if "fbp" in self.plans else None
+        )
+
+    @property
+    def atlases(self) -> list[Atlas]:
+        """The atlas of each fold that has one."""
+        return [Atlas.from_bytes(f.attachments[ATLAS_KEY], f.path) for f in self.folds if ATLAS_KEY in f.attachments]
+
+    @property
+    def postprocessing(self) -> Path | None:
+        """The file in which nnU-Net chose postprocessing for this model."""
+        return next(iter(sorted(self.folder.glob("**/postprocessing.pkl"))), None)
+
+    def network(self, fold: Fold) -> "torch.nn.Module":
+        """Build a fold's network."""
+        from nnunet_fbp.predict.checkpoint import build_network, read_checkpoint
+
+        return build_network(read_checkpoint(fold.path), self.configuration, self.plans)
+
+
+def dataset_folder(variable: str, dataset: str) -> Path:
+    """Return a dataset's folder under one of nnU-Net's roots, from its number or name."""
+    if not (root := os.environ.get(variable)):
+        raise FBPError(f"Set {variable} to look datasets up, or give a folder.")
+    found = sorted(Path(root).glob(f"Dataset{int(dataset):03}_*")) if dataset.isdecimal() else [Path(root, dataset)]
+    if len(found) != 1 or not found[0].is_dir():
+        raise FBPError(f"{root} must hold exactly one folder for the dataset {dataset}.")
+    return found[0]
+
+
+def results_folder(dataset: str, configuration: str, trainer: str | None, plans: str | None) -> Path:
+    """Return the model folder that nnU-Net's flags name. Those left out take its defaults, or the only match."""
+    parent = dataset_folder("nnUNet_results", dataset)
+    stock = parent / f"{trainer or 'nnUNetTrainer'}__{plans or 'nnUNetPlans'}__{configuration}"
+    matches = sorted(parent.glob(f"{trainer or '*'}__{plans or '*'}__{configuration}"))
+    if stock in matches or len(matches) == 1:
+        return stock if stock in matches else matches[0]
+    names = ", ".join(path.name for path in sorted(parent.glob("*__*__*"))) or "none"
+    raise FBPError(f"-tr, -p and -c must pick one of the models in {parent}: {names}.")

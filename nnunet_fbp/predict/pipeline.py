@@ -1,0 +1,186 @@
+"""From the network's input to labels: survey, segment, prior and export."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import SimpleITK as sitk
+from numpy.typing import NDArray
+
+from atlas import Atlas, Body, Prior, Review
+from nnunet_fbp.errors import FBPError
+from nnunet_fbp.files import Json
+from nnunet_fbp.predict.boxes import whole
+from nnunet_fbp.predict.configuration import Configuration
+from nnunet_fbp.predict.export import export_labels, export_probabilities
+from nnunet_fbp.predict.frame import Frame
+from nnunet_fbp.predict.locating import Locate
+from nnunet_fbp.predict.regions import Search
+from nnunet_fbp.predict.resample import Floats
+from nnunet_fbp.predict.scores import DEPTH, Coding, Scores
+from nnunet_fbp.predict.segment import Ensemble, Segmentation
+from nnunet_fbp.predict.settings import Settings
+from nnunet_fbp.predict.tiling import Lattice
+
+_REVIEWS = 3  # A runner-up may be a stray too.
+
+
+class Record(dict[str, object]):
+    """What was measured and done for one scan."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self.flags: list[str] = []
+        super().__init__(format="nnunet-fbp-record", version=1, flags=self.flags, seconds=self.seconds)
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        """Add the time of a block to a stage's."""
+        start = time.perf_counter()
+        yield
+        self.seconds[stage] = round(self.seconds.get(stage, 0) + time.perf_counter() - start, 3)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the later stages need to know of a scan in HU."""
+
+    prior: Prior | None = None
+    search: Search | None = None
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Labels on the scan's grid. `probabilities` is (class, z, y, x), if it was asked for."""
+
+    labels: sitk.Image
+    record: Record
+    frame: Frame
+    probabilities: Floats | None = None
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """The stages that prediction and the trainer's validation share."""
+
+    configuration: Configuration
+    ensemble: Ensemble
+    settings: Settings = field(default_factory=Settings)
+    atlases: Sequence[Atlas] = ()
+    locate: Locate | None = None
+
+    def survey(self, scan: sitk.Image, record: Record) -> Survey:
+        """Find the body, place the atlases on it and choose where to look. A coarse copy of the scan will do."""
+        settings, organs = self.settings, chosen_organs(self.configuration, self.settings)
+        record["prior"] = {
+            "applied": False,
+            "reason": "the model has no atlas" if settings.prior else "it was turned off",
+        }
+        record["crop"] = {"regions": dict.fromkeys(organs, "the whole scan")}
+        if settings.exact:
+            record["prior"] = {"applied": False, "reason": "--exact uses none"}
+            return Survey()
+        body = Body.of(scan)
+        prior = Prior.of(body, self.atlases) if self.atlases else None
+        if prior and settings.prior:
+            record["prior"] = prior_record(prior)
+            record.flags += [f"the prior stepped aside, as {prior.doubt}"] if prior.doubt else []
+        search = None
+        if settings.crop and sitk.GetArrayViewFromImage(body.mask).any():
+            boxes = self.locate(scan) if self.locate else {}
+            search = Search.plan(organs, body, prior, boxes)
+            record["crop"] = {
+                "regions": search.reasons,
+                "boxes": {name: box.as_json() for name, box in boxes.items()},
+            }
+        return Survey(prior if prior and settings.prior and not prior.doubt else None, search)
+
+    def segment(self, data: Floats, frame: Frame, search: Search | None, record: Record) -> Scores:
+        """Return the scores of the tiles that the search calls for."""
+        settings, grid = self.settings, frame.network_grid
+        organs = chosen_organs(self.configuration, settings)
+        values = {value for members in organs.values() for value in members}
+        tile_shape = (1, *self.configuration.patch_size)[-3:]
+        region = search.region(list(search.first.values()), grid) if search else None
+        extent = (region.extent() if region else None) or whole(frame.shape)
+        segmentation = Segmentation(
+            data,
+            self.ensemble,
+            Lattice.around(extent, frame.shape, tile_shape, settings.step),
+            Coding(self.configuration.labels, None if settings.exact else DEPTH),
+            is_2d=len(self.configuration.patch_size) == 2,
+            show_progress=settings.show_progress,
+        )
+        limit = search.limit(grid) if search else None
+        segmentation.cover(region, values, limit)
+        if search:
+            found_ml = {name: sum(segmentation.voxels[v] for v in organs[name]) * grid.voxel_ml for name in organs}
+            missed = [name for name, least_ml in search.expected_ml.items() if found_ml[name] < least_ml]
+            segmentation.cover(search.region([search.fallback[name] for name in missed], grid), values, limit)
+            search.reasons.update(dict.fromkeys(missed, "its box, and then more widely, as it was not found there"))
+        record["engine"] = self.ensemble.engines[0].name
+        record["tiles"] = {
+            "computed": len(segmentation.done),
+            "by_growth": segmentation.grown,
+            "without_crop": len(Lattice.around(whole(frame.shape), frame.shape, tile_shape, settings.step)),
+            "step_size": settings.step,
+        }
+        segmentation.scores.finish()
+        return segmentation.scores
+
+    def finish(self, scores: Scores, frame: Frame, prior: Prior | None, record: Record) -> Prediction:
+        """Multiply the scores by the prior, and take the labels on the scan's grid."""
+        with record.timing("prior"):
+            labels = scores.labels()
+            if prior:
+                review = _apply_prior(prior, scores, labels, frame)
+                record["prior"] = prior_record(prior, review)
+                record.flags += review.flags
+        with record.timing("export"):
+            array = export_labels(scores, labels, frame)
+            organs = chosen_organs(self.configuration, self.settings)
+            if self.settings.organs:
+                array[~np.isin(array, [value for values in organs.values() for value in values])] = 0
+            record["volumes_ml"] = _volumes_ml(array, organs, frame.grid.voxel_ml)
+            probabilities = export_probabilities(scores, frame) if self.settings.save_probabilities else None
+            return Prediction(frame.grid.image(array), record, frame, probabilities)
+
+
+def chosen_organs(configuration: Configuration, settings: Settings) -> dict[str, tuple[int, ...]]:
+    """Return the label values of the organs that were asked for, or of all."""
+    organs = configuration.labels.organs
+    if unknown := set(settings.organs) - organs.keys():
+        raise FBPError(f"The model has no {', '.join(sorted(unknown))}. Its labels are {', '.join(organs)}.")
+    return {name: values for name, values in organs.items() if name in (settings.organs or organs)}
+
+
+def prior_record(prior: Prior, review: Review | None = None) -> Json:
+    """Return the part of a record that tells what the prior did."""
+    entry: Json = {
+        "applied": not prior.doubt,
+        "correlation": [round(r.correlation, 3) for r in prior.registrations],
+    }
+    if prior.doubt:
+        return entry | {"reason": prior.doubt}
+    changes = {"removed_ml": review.removed_ml, "relabelled_ml": review.relabelled_ml} if review else {}
+    return entry | {key: {name: round(ml, 3) for name, ml in by_name.items()} for key, by_name in changes.items()}
+
+
+def _apply_prior(prior: Prior, scores: Scores, labels: NDArray[np.integer], frame: Frame) -> Review:
+    review, affine = Review(), frame.network_grid.affine
+    for _ in range(_REVIEWS):
+        before = labels.copy()
+        prior.review_array(labels, affine, review, lambda piece: scores.confidence(piece.box, piece.mask, piece.value))
+        verdict = labels.copy()
+        scores.revise(before, labels)
+        if np.array_equal(labels, verdict):
+            break
+    return review
+
+
+def _volumes_ml(array: NDArray[np.integer], organs: Mapping[str, tuple[int, ...]], voxel_ml: float) -> dict[str, float]:
+    size = max(max(values) for values in organs.values()) + 1
+    counts = sum((np.bincount(plane[plane > 0], minlength=size)[:size] for plane in array), np.zeros(size, int))
+    return {name: round(float(counts[list(values)].sum() * voxel_ml), 2) for name, values in organs.items()}

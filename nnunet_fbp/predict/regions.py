@@ -1,0 +1,97 @@
+"""Where to look for each organ: in its box, else where the atlas puts it, else anywhere in the body."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import SimpleITK as sitk
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from atlas import Body, Prior
+from atlas.space import SPACING_MM, affine_of, moved, pulled
+from localizer.boxes import OrganBox
+from nnunet_fbp.predict.tiling import Region
+from nnunet_fbp.scans.grid import Grid
+
+_BOX_MARGIN_MM = 10.0
+_SURE_BOX = 0.8
+_LIKELY = 0.1  # An atlas's frequency from which to start. The rest of an organ is reached by growing.
+_LEAST_FILL = 0.1  # of its box, for an organ to count as found there
+_SYNONYMS = {"l": "left", "r": "right", "urinary": "", "femur": "femoral"}
+
+Mask = NDArray[np.bool_]
+
+
+def box_name(label: str, names: tuple[str, ...]) -> str | None:
+    """Return the box whose name has the same words as a label's, such as kidney_left for "Left Kidney"."""
+
+    def words(name: str) -> set[str]:
+        return {_SYNONYMS.get(word, word) for word in re.findall(r"[^\W_]+", name.lower())} - {""}
+
+    return next((name for name in names if words(name) == words(label)), None)
+
+
+@dataclass(frozen=True)
+class Search:
+    """Masks on the body's coarse grid. `first` is searched first, and `fallback` if a box proves empty."""
+
+    body: Body
+    first: dict[str, Mask]
+    fallback: dict[str, Mask]
+    expected_ml: dict[str, float]
+    reasons: dict[str, str]
+
+    @classmethod
+    def plan(
+        cls,
+        organs: Mapping[str, tuple[int, ...]],
+        body: Body,
+        prior: Prior | None,
+        boxes: Mapping[str, OrganBox],
+    ) -> Self:
+        """Choose a region for each organ, which is given with its label values. `boxes` is by organ."""
+        inside = sitk.GetArrayViewFromImage(body.mask) > 0
+        search = cls(body, {}, {}, {}, {})
+        for name, values in organs.items():
+            if prior and prior.organs.keys() >= set(values):
+                wide, reason = prior.region(values, _LIKELY), "where the atlas expects it"
+            else:
+                wide, reason = inside, "the whole body"
+            box = boxes.get(name)
+            if box and box.confidence >= _SURE_BOX:
+                search.first[name], search.fallback[name] = _in_box(body, box) & inside, wide
+                search.expected_ml[name] = _LEAST_FILL * box.volume_ml
+                search.reasons[name] = "its box"
+            else:
+                search.first[name] = wide
+                search.reasons[name] = reason + (", as its box is unsure" if box else "")
+        return search
+
+    def region(self, masks: list[Mask], grid: Grid) -> Region:
+        """Return the union of some masks over the network's grid."""
+        union = self.body.mask.GetSize()[::-1]
+        image = Grid.of(self.body.mask).image(np.logical_or.reduce([np.zeros(union, bool), *masks]).astype(np.uint8))
+        cell = np.maximum(1, SPACING_MM / 2 // np.array(grid.spacing_mm)).astype(int)
+        to_voxels = np.diag([*cell, 1.0])
+        to_voxels[:3, 3] = (cell - 1) / 2
+        shape = -(-np.array(grid.shape_zyx) // cell[::-1])
+        cells = Grid.from_affine(grid.affine @ to_voxels, shape.tolist()).image(np.zeros(shape, np.uint8))
+        # The coarse grid may stop short of the scan's end slices, and its mask of the skin.
+        padded = sitk.ZeroFluxNeumannPad(image, [1] * 3, [1] * 3)
+        return Region(pulled(padded, cells) > 0, tuple(cell[::-1].tolist()))
+
+    def limit(self, grid: Grid) -> Region:
+        """Return the region beyond which nothing grows: the body."""
+        return self.region([ndimage.binary_dilation(sitk.GetArrayViewFromImage(self.body.mask))], grid)
+
+
+def _in_box(body: Body, box: OrganBox) -> Mask:
+    to_index = np.linalg.inv(affine_of(body.mask))
+    corners_mm = box.corners_mm + [[-_BOX_MARGIN_MM], [_BOX_MARGIN_MM]]
+    low, high = np.rint(moved(to_index, corners_mm)[:, ::-1]).astype(int)
+    mask = np.zeros(body.mask.GetSize()[::-1], bool)
+    mask[tuple(map(slice, np.maximum(low, 0), np.maximum(high + 1, 0)))] = True
+    return mask

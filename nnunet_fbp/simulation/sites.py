@@ -1,0 +1,66 @@
+"""Simulated sites, written as nnU-Net datasets."""
+
+import os
+import subprocess
+import sysconfig
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+
+from nnunet_fbp.errors import FBPError
+from nnunet_fbp.files import Json, write_json
+from nnunet_fbp.scans.grid import Grid
+from nnunet_fbp.scans.volumes import write_volume
+from nnunet_fbp.simulation.phantom import make_phantom
+from nnunet_fbp.simulation.scanner import Protocol, project, reconstruct
+
+Labelled = tuple[sitk.Image, sitk.Image]
+
+
+def scan_phantom(
+    protocol: Protocol, shape_zyx: tuple[int, int, int], spacing_mm: tuple[float, float, float], seed: int
+) -> Labelled:
+    """Return a phantom's scan and its true labels. `spacing_mm` is (x, y, z)."""
+    phantom = make_phantom(shape_zyx, seed)
+    grid = Grid(shape_zyx, spacing_mm, (0.0, 0.0, 0.0), tuple(np.eye(3).ravel()))
+    return grid.image(reconstruct(project(phantom.hu, spacing_mm[0]), protocol, seed)), grid.image(phantom.labels)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A folder with nnU-Net's three roots in it, and the commands run against them."""
+
+    folder: Path
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The environment in which nnU-Net's commands use this folder."""
+        roots = {f"nnUNet_{name}": str(self.folder.resolve() / name) for name in ("raw", "preprocessed", "results")}
+        return (
+            os.environ | roots | {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])}
+        )
+
+    def write_dataset(self, name: str, cases: Mapping[str, Labelled], labels: Mapping[str, int], options: Json) -> Path:
+        """Write a dataset of one CT channel, and return its folder."""
+        folder = self.folder / "raw" / name
+        for case, (scan, truth) in cases.items():
+            write_volume(scan, folder / "imagesTr" / f"{case}_0000.nii.gz")
+            write_volume(truth, folder / "labelsTr" / f"{case}.nii.gz")
+        description = {
+            "channel_names": {"0": "CT"},
+            "labels": {"background": 0, **labels},
+            "numTraining": len(cases),
+        }
+        write_json(description | {"file_ending": ".nii.gz", "fbp": options}, folder / "dataset.json")
+        return folder
+
+    def run(self, *command: object) -> None:
+        """Run a command, adding its output to commands.log."""
+        log = self.folder / "commands.log"
+        with log.open("a") as file:
+            status = subprocess.run(list(map(str, command)), env=self.environment, stdout=file, stderr=file).returncode
+        if status:
+            raise FBPError(f"{command[0]} failed. Its output is at the end of {log}.")
