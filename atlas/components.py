@@ -31,7 +31,7 @@ class Piece:
 
 def find_pieces(labels: NDArray[Any], affine: Matrix) -> list[Piece]:
     """Return the pieces of a (z, y, x) label map. `affine` takes (x, y, z) indices to millimetres."""
-    planes = labels.any(0)
+    planes = np.asarray(labels.any(0))
     extents = [np.flatnonzero(line) for line in (labels.any((1, 2)), planes.any(1), planes.any(0))]
     if not len(extents[0]):
         return []

@@ -102,7 +102,8 @@ class Prior:
             kept = self._anchored(organ, own, labels.shape, affine)
             rest = sorted((piece for piece in own if piece not in kept), key=lambda piece: piece.volume_ml)
             if rest and _is_displaced_organ(organ, rest[-1], own) and confidence(rest[-1]) >= _CONFIDENT:
-                flag = f"{organ.name} lies where the atlas does not expect it, and was kept as the only one ({rest.pop().volume_ml:.0f} ml)"
+                volume_ml = rest.pop().volume_ml
+                flag = f"{organ.name} ({volume_ml:.0f} ml) is out of its usual place, and was kept as the only one"
                 review.flags += [flag] * (flag not in review.flags)
             for piece in rest:
                 review.removed_ml[organ.name] += piece.volume_ml
@@ -122,7 +123,7 @@ class Prior:
                 for atlas, matrix in self._placed()
             ]
         )
-        return found.any(0), (np.maximum(found, 1).mean(0) - 1) / 254
+        return np.asarray(found.any(0)), (np.maximum(found, 1).mean(0) - 1) / 254
 
     def _mend_side(self, piece: Piece, labels: NDArray[Any], affine: Matrix, review: Review) -> bool:
         """Relabel a piece that lies in its partner's place, or that part of one that spans both sides."""

@@ -18,7 +18,7 @@ _SAMPLES = 12_000
 _LEAST_LENGTH_MM = 40.0
 _LEAST_CORRELATION = 0.7
 _CLOSE_RIVAL = 1.3  # times the best misfit, for another height to be refined too
-_LEAST_LEAD = 0.01  # in correlation
+_LEAST_LEAD = 0.02  # in correlation
 _SCALES = 0.5, 2.0
 
 
@@ -39,7 +39,9 @@ def register(body: Body, template: sitk.Image) -> Registration:
     shades, target = _smoothed(body.shades), _smoothed(template)
     starts = search_height(shades, body.seen, target)
     matrices = [
-        _refined(shades, body, target, start) for start, misfit in starts if misfit <= _CLOSE_RIVAL * starts[0][1]
+        _refined(shades, body, target, start)
+        for start, misfit in starts
+        if misfit <= _CLOSE_RIVAL * starts[0][1] + 0.01
     ]
     fits = sorted(
         ((_correlation(shades, body, target, matrix), matrix) for matrix in matrices), key=lambda fit: -fit[0]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 SPACING_MM = 6.0
 
-Matrix = NDArray[np.float64]
+Matrix = NDArray[np.floating]
 
 
 def affine_of(image: sitk.Image) -> Matrix:

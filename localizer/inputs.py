@@ -78,7 +78,7 @@ def channels(hu: Floats, design: Design) -> Floats:
     """Return the intensity, the soft-tissue density and its edges, each from 0 to 1."""
     intensity = (hu.clip(AIR_HU, _HIGHEST_HU) - AIR_HU) / (_HIGHEST_HU - AIR_HU)
     if design.edges is None:
-        return intensity[None]
+        return np.asarray(intensity[None])
     density = np.exp(-np.minimum(np.square((hu - 100) / 150), 30))  # Denormal numbers would be slow.
     match design.edges:
         case "sobel":

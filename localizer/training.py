@@ -54,7 +54,7 @@ class Example:
 class Recipe:
     """How to train."""
 
-    steps: int = 4000
+    steps: int = 6000
     batch_size: int = 2
     learning_rate: float = 2e-3
     augmentation: Augmentation = "strong"
@@ -89,7 +89,7 @@ def train(
     network = TripleBranch(design, len(organs)).to(device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.05)
     corners = [example.corners(organs) for example in examples]
-    run = [design.model_dump_json(), asdict(recipe), organs, hashlib.sha256(np.array(corners)).hexdigest()]
+    run = [design.model_dump_json(), asdict(recipe), organs, hashlib.sha256(np.array(corners).tobytes()).hexdigest()]
     first = 0
     if checkpoint and checkpoint.exists():
         state = torch.load(checkpoint, device, weights_only=True)

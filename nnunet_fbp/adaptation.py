@@ -31,8 +31,7 @@ _THICKNESS_SLACK = 1.2
 
 def stack_of(scan: sitk.Image) -> Stack:
     """Return a view of the scan's slices, valid while the scan lives."""
-    head_axis = 2 - int(np.abs(scan.GetDirection()[6:]).argmax())
-    return Stack.of(sitk.GetArrayViewFromImage(scan), scan.GetSpacing()[::-1], head_axis)
+    return Stack.of(*Grid.of(scan).in_lps(sitk.GetArrayViewFromImage(scan)))
 
 
 def measure(scan: sitk.Image) -> Measurement:
@@ -117,10 +116,10 @@ def adapt(scan: sitk.Image, reference: Reference, *, gaussian: bool = False) -> 
 
 def filter_scan(scan: sitk.Image, kernel_filter: KernelFilter) -> sitk.Image:
     """Return the scan filtered in its acquisition plane, on its own grid."""
-    stack = stack_of(scan)
-    result = np.empty(scan.GetSize()[::-1], stack.slices.dtype)
-    apply_filter(stack, kernel_filter, np.moveaxis(result, stack.axis, 0))
-    return Grid.of(scan).image(result)
+    grid, stack = Grid.of(scan), stack_of(scan)
+    result = np.empty(grid.shape_zyx, stack.slices.dtype)
+    apply_filter(stack, kernel_filter, Stack.of(*grid.in_lps(result)).slices)
+    return grid.image(result)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import csv
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -64,13 +64,20 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def remove_partials(folder: Path, names: Collection[str]) -> None:
+    """Delete what killed processes left while they wrote these files."""
+    for stale in folder.glob(".partial-*-*"):
+        if stale.name.split("-", 2)[2] in names:
+            stale.unlink(missing_ok=True)
+
+
 def write_bytes(content: bytes, path: Path) -> None:
     """Write a file whole."""
     with replacing(path) as partial:
         partial.write_bytes(content)
 
 
-def write_json(content: Json, path: Path) -> None:
+def write_json(content: object, path: Path) -> None:
     """Write a JSON file whole."""
     write_bytes(json.dumps(content, indent=2).encode() + b"\n", path)
 

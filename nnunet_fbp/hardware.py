@@ -21,8 +21,8 @@ def choose_device(name: str | None = None) -> torch.device:
 def has_bf16(device: torch.device) -> bool:
     """Tell whether the device computes in bfloat16 itself. Emulating it is slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def keep_freed_memory() -> None:

@@ -38,7 +38,7 @@ def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
     train.add_argument("-o", dest="output", type=Path, metavar="FILE.safetensors")
     train.add_argument("-m", dest="model", type=Path, help="a model folder to store the localizer in")
     train.add_argument("--validation", metavar="DATA", help="scans to report on, or 'none' (default: every fifth)")
-    train.add_argument("--steps", type=int, default=4000, help="default: %(default)s")
+    train.add_argument("--steps", type=int, default=6000, help="default: %(default)s")
     train.add_argument("--augmentation", choices=("strong", "paper", "none"), default="strong")
     train.add_argument("--design", default="{}", help="'paper', or JSON such as '{\"backbone\": \"resnet34\"}'")
     train.add_argument("--seed", type=int, default=0)

@@ -68,7 +68,7 @@ def _crossings(images: NDArray[Any], reach: int) -> tuple[NDArray[np.float32], N
     first = first[:, span:-span]
     number, column = np.nonzero((np.abs(tilt) < _MOST_TILT) & (first >= reach) & (first <= images.shape[1] - reach))
     rows = first[number, column][:, None, None] + np.arange(-reach, reach)[:, None]
-    strips = images[number[:, None, None], rows, column[:, None, None] + span + [-3, 0, 3]].astype(np.float32)
+    strips = images[number[:, None, None], rows, column[:, None, None] + span + np.arange(-3, 4, 3)].astype(np.float32)
     air, tissue = strips[:, : reach // 2].mean(1), strips[:, -(reach // 2) :].mean(1)
     bare = ((air < -930) & (tissue > -200) & (tissue < 200) & (strips.min(1) > PADDING_BELOW_HU)).all(1)
     return strips[bare], tilt[number, column][bare]

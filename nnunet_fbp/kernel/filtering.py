@@ -11,7 +11,7 @@ from scipy import fft, ndimage
 from nnunet_fbp.kernel.stack import Stack, padding
 from nnunet_fbp.threads import thread_map
 
-FILTER_FREQUENCIES = np.arange(151) * 0.01  # cycles/mm
+FILTER_FREQUENCIES = np.linspace(0, 1.5, 151)  # cycles/mm
 _REGULARISATION = 0.005  # Sharpening then raises no frequency more than 7.6 times.
 _MARGIN_MM = 6.0
 _SLICES_PER_TASK = 16
@@ -45,7 +45,7 @@ class KernelFilter:
     def on_grid(self, shape: tuple[int, ...], pixel_mm: tuple[float, float]) -> NDArray[np.float32]:
         """Return the gain for the `rfft2` of an image."""
         radius = np.hypot(fft.fftfreq(shape[0], pixel_mm[0])[:, None], fft.rfftfreq(shape[1], pixel_mm[1]))
-        return np.interp(radius, FILTER_FREQUENCIES, self.gain).astype(np.float32)
+        return np.asarray(np.interp(radius, FILTER_FREQUENCIES, self.gain).astype(np.float32))
 
 
 def apply_filter(stack: Stack, kernel_filter: KernelFilter, out: NDArray[Any]) -> None:

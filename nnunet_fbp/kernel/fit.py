@@ -24,7 +24,7 @@ _SAME_KERNEL_MM = {"air": 0.2, "tissue": 0.3}
 # The skin's log contrast differs by this standard deviation between patients, and along one.
 _EDGE_SCATTER = 0.17
 _EDGE_DEVIATIONS = 2.5
-_LEVEL_DOUBT = 0.2  # of the log gain at the edge's frequency
+_LEVEL_DOUBT = 0.3  # of the log gain at the edge's frequency
 # What the standard errors miss: aliased noise at the low end, streaks at the high end.
 _MODEL_ERROR = np.hypot(0.015 * np.maximum(1, 0.15 / FREQUENCIES), 0.05 * (FREQUENCIES / 0.4) ** 4)
 _GAUSSIAN_WITHIN = 0.02  # RMS difference in gain
@@ -50,10 +50,15 @@ class Fit:
         """The filter to apply, or None for kernels that cannot be told apart."""
         return self.fitted if abs(self.fitted.sigma_mm) > self.tolerance_mm else None
 
+    @property
+    def sigma_mm(self) -> float:
+        """The σ of the filter to apply: negative when it sharpens, and zero when there is none."""
+        return self.filter.sigma_mm if self.filter else 0.0
+
     def as_json(self) -> Json:
         """Return the fit for a record."""
         return {
-            "sigma_mm": round(self.filter.sigma_mm, 3) if self.filter else 0.0,
+            "sigma_mm": round(self.sigma_mm, 3),
             "filter": self.filter.shape if self.filter else "none",
             "fitted_sigma_mm": round(self.fitted.sigma_mm, 3),
             "tolerance_mm": round(self.tolerance_mm, 3),

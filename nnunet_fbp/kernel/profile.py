@@ -41,7 +41,7 @@ class Group(Schema):
 
     kernel: Kernel
     scans: int = Field(ge=0)
-    name: str | None = Field(None, max_length=64)
+    name: str | None = Field(default=None, max_length=64)
 
     def describe(self) -> str:
         """Return the group in plain words."""
@@ -63,7 +63,7 @@ class Profile(Schema):
     groups: tuple[Group, ...] = Field(max_length=1000)
     unmeasured: dict[str, int] = {}
     thickness_mm: tuple[PositiveFloat, PositiveFloat] | None = None
-    orientation: str | None = Field(None, pattern="^[LRPASI]{3}$")
+    orientation: str | None = Field(default=None, pattern="^[LRPASI]{3}$")
 
     @classmethod
     def of(cls, measurements: Sequence[Measurement]) -> Self:

@@ -14,7 +14,7 @@ from nnunet_fbp.files import Schema
 from nnunet_fbp.kernel.patches import Patches
 
 # In cycles/mm. Lower ones hold aliased noise, streaks and shading as much as they hold the kernel.
-FREQUENCIES = np.arange(2, 19) * 0.05
+FREQUENCIES = np.linspace(0.1, 0.9, 17)
 _STEP = 0.05
 _BATCHES = 8
 _SECTORS = 6

@@ -20,14 +20,13 @@ class Stack:
     slices: NDArray[Any]
     pixel_mm: tuple[float, float]
     thickness_mm: float
-    axis: int = 0
 
     @classmethod
-    def of(cls, array: NDArray[Any], spacing_mm: Sequence[float], head_axis: int = 0) -> Self:
-        """Find the acquisition plane: the one with square pixels, and by preference the axial one."""
-        planes = {axis: (*spacing_mm[:axis], *spacing_mm[axis + 1 :]) for axis in (head_axis, 0, 1, 2)}
-        axis = next((a for a, mm in planes.items() if isclose(*mm, rel_tol=_EQUAL_SPACING)), head_axis)
-        return cls(np.moveaxis(array, axis, 0), (planes[axis][0], planes[axis][1]), spacing_mm[axis], axis)
+    def of(cls, array: NDArray[Any], spacing_mm: Sequence[float]) -> Self:
+        """Find the acquisition plane: the one with square pixels, and by preference that across the first axis."""
+        planes = {axis: (*spacing_mm[:axis], *spacing_mm[axis + 1 :]) for axis in range(3)}
+        axis = next((a for a, mm in planes.items() if isclose(*mm, rel_tol=_EQUAL_SPACING)), 0)
+        return cls(np.moveaxis(array, axis, 0), (planes[axis][0], planes[axis][1]), spacing_mm[axis])
 
     @property
     def has_square_pixels(self) -> bool:
@@ -44,7 +43,7 @@ class Stack:
 @lru_cache(maxsize=4)
 def _beyond_circle(shape: tuple[int, ...], margin: float) -> NDArray[np.bool_]:
     y, x = (np.arange(size) - (size - 1) / 2 for size in shape)
-    return np.hypot(y[:, None], x) > max(shape) / 2 + margin
+    return np.asarray(np.hypot(y[:, None], x) > max(shape) / 2 + margin)
 
 
 def padding(image: NDArray[Any]) -> NDArray[np.bool_]:

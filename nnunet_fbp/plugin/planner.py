@@ -16,23 +16,25 @@ from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import Json, read_json, validate, write_json
 from nnunet_fbp.kernel.histogram import quantiles
 from nnunet_fbp.kernel.profile import Measurement, Profile
+from nnunet_fbp.kernel.stack import Stack
 from nnunet_fbp.plugin import workspace
 from nnunet_fbp.plugin.architecture import plan_architecture
-from nnunet_fbp.plugin.options import Options, Schedule
+from nnunet_fbp.plugin.options import Method, Options, Schedule
 from nnunet_fbp.plugin.treatment import Treatment
 from nnunet_fbp.predict.model import PLANS_VERSION
 from nnunet_fbp.scans.cases import Case, find_cases
-from nnunet_fbp.scans.grid import Grid, reorientation
+from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.threads import thread_imap
 
 _CONFIGURATION = "3d_fullres"
 _PAPER_SPACING_MM = 1.5
-_WITHOUT_TARGET = "augment"
+_SAMPLED_SLICES = 24
+_WITHOUT_TARGET: Method = "augment"
 
 
 @dataclass(frozen=True)
 class _Facts:
-    """What planning keeps of one training scan. Vectors are (z, y, x) once the scan is turned to RAS."""
+    """What planning keeps of one training scan. Vectors are (z, y, x) once the scan is turned to the body's axes."""
 
     measurement: Measurement
     spacing_mm: list[float]
@@ -94,9 +96,7 @@ class FBPPlanner(ExperimentPlanner):
         path = workspace.save_plans(self.plans)
         spacing = " × ".join(f"{mm:g}" for mm in configuration["spacing"][::-1])
         print(*_describe(treatment, measurements), sep="\n")
-        print(
-            f"The network will see patches of {self.options.patch_size}³ voxels at {spacing} mm. The plans are in {path}."
-        )
+        print(f"The network will see patches of {self.options.patch_size}³ voxels at {spacing} mm.\nPlans: {path}")
         return self.plans
 
     def _target(self) -> Path | str | None:
@@ -112,9 +112,8 @@ class FBPPlanner(ExperimentPlanner):
 
     def _survey(self, case: Case) -> _Facts:
         scan = self._read_ct(case)
-        grid = Grid.of(scan)
-        axes, _ = reorientation(grid.orientation, "RAS")
-        return _Facts(measure(scan), [grid.spacing_mm[::-1][a] for a in axes], [grid.shape_zyx[a] for a in axes])
+        array, spacing_mm = Grid.of(scan).in_lps(sitk.GetArrayViewFromImage(scan))
+        return _Facts(measure(scan), spacing_mm, list(array.shape))
 
     def _target_scans(self, target: Path | str) -> list[Case]:
         channels = len(next(iter(self.raw.cases)).sources)
@@ -185,13 +184,13 @@ class FBPPlanner(ExperimentPlanner):
 
         def sample(case: Case, measurement: Measurement) -> np.typing.NDArray[Any]:
             scan, labels = self.raw.read_ct(case)
-            few = [slice(None)] * 3
-            few[2 - stack_of(scan).axis] = slice(None, None, max(1, len(stack_of(scan).slices) // 24))
-            # Thinned slices keep their thickness, by which the acquisition plane is known.
-            thinned = scan[tuple(few)]
-            thinned.SetSpacing(scan.GetSpacing())
-            values = sitk.GetArrayFromImage(treatment.apply(thinned, measurement))
-            values = values[sitk.GetArrayFromImage(labels[tuple(few)]) > 0]
+            stack = stack_of(scan)
+            few = stack.spread(_SAMPLED_SLICES)
+            grid = Grid(
+                stack.slices[few].shape, (*stack.pixel_mm[::-1], stack.thickness_mm), (0, 0, 0), tuple(np.eye(3).flat)
+            )
+            values = sitk.GetArrayFromImage(treatment.apply(grid.image(stack.slices[few]), measurement))
+            values = values[Stack.of(*Grid.of(scan).in_lps(sitk.GetArrayViewFromImage(labels))).slices[few] > 0]
             return np.random.default_rng(0).choice(values, 20_000) if values.size else values
 
         values = np.concatenate(

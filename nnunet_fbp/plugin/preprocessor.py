@@ -6,7 +6,6 @@ from pathlib import Path
 
 import blosc2
 import numpy as np
-import SimpleITK as sitk
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.training.dataloading.nnunet_dataset import comp_blosc2_params, nnUNetDatasetBlosc2
 from nnunetv2.utilities.dataset_name_id_conversion import maybe_convert_to_dataset_name
@@ -23,10 +22,10 @@ from nnunet_fbp.predict.frame import Frame
 from nnunet_fbp.predict.inputs import network_input, network_labels
 from nnunet_fbp.predict.stock_files import stock_properties
 from nnunet_fbp.scans.cases import Case
+from nnunet_fbp.scans.coarse import coarse_copy
 from nnunet_fbp.scans.volumes import write_volume
 from nnunet_fbp.threads import cpu_count, thread_imap
 
-_SURVEY_MM = 4.0
 _LOCATIONS = 2000  # for each class; the loader reads them anew for every patch
 
 
@@ -79,8 +78,7 @@ class FBPPreprocessor(DefaultPreprocessor):
         channels, labels = dataset.read(case)
         scan = channels[configuration.ct_channels[0]]
         # The atlas and the validation need HU, and a cluster often holds no raw scans.
-        factors = np.clip(_SURVEY_MM // np.array(scan.GetSpacing()), 1, scan.GetSize()).astype(int).tolist()
-        write_volume(sitk.BinShrink(scan, factors), workspace.survey_file(folder, case.name))
+        write_volume(coarse_copy(scan), workspace.survey_file(folder, case.name))
         for number in configuration.ct_channels if treatment.changes_scans else ():
             channels[number] = treatment.apply(channels[number], measure(channels[number]))
         frame = Frame.of(channels, configuration)

@@ -32,6 +32,7 @@ from nnunet_fbp.threads import cpu_count
 _LEARNING_RATE = 2e-3
 _WEIGHT_DECAY = 0.01
 _FREEZE_NORM_AFTER = 0.1  # of the epochs
+_LOADERS = "nnUNet_n_proc_DA"
 _CORES_PER_LOADER = 4
 _CUDA = torch.device("cuda")
 
@@ -53,7 +54,6 @@ class FBPTrainer(nnUNetTrainer):
         if device.type == "cpu":
             torch.set_num_threads(cpu_count())  # nnU-Net has set one thread, expecting a GPU.
             hardware.keep_freed_memory()
-            os.environ.setdefault("nnUNet_n_proc_DA", str(cpu_count() // _CORES_PER_LOADER))
         # The model folder travels to other people, and these sections name paths and cases.
         dataset_json = {key: value for key, value in dataset_json.items() if key not in ("fbp", "dataset")}
         super().__init__(workspace.plans_for_training(plans), configuration, fold, dataset_json, device)
@@ -103,6 +103,16 @@ class FBPTrainer(nnUNetTrainer):
             for module in self.network.modules():
                 if isinstance(module, _BatchNorm):
                     module.eval()
+
+    def get_dataloaders(self) -> Any:
+        """Leave a CPU's cores to the network, unless the user has set the number of loaders."""
+        if self.device.type != "cpu" or _LOADERS in os.environ:
+            return super().get_dataloaders()
+        os.environ[_LOADERS] = str(cpu_count() // _CORES_PER_LOADER)
+        try:
+            return super().get_dataloaders()
+        finally:
+            del os.environ[_LOADERS]
 
     def get_training_transforms(self, *args: Any, **kwargs: Any) -> Any:
         """Add kernel augmentation to nnU-Net's, right after the patch is cut, if the plans ask for it."""

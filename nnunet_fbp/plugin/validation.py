@@ -36,10 +36,12 @@ class Preprocessed:
 
     def atlas(self, names: Sequence[str], labels: dict[str, int]) -> Atlas:
         """Return the atlas of some cases."""
-        pairs = (
-            (self.survey_scan(name), read_labels(self.truth_folder / f"{name}{self.ending}").image) for name in names
-        )
-        return build_atlas(pairs, labels)
+
+        def read(name: str) -> tuple[sitk.Image, sitk.Image]:
+            truth = read_labels(self.truth_folder / f"{name}{self.ending}").image
+            return self.survey_scan(name), Grid.of(truth).upright.image(sitk.GetArrayViewFromImage(truth))
+
+        return build_atlas(map(read, names), labels)
 
     def predict(self, pipeline: Pipeline, name: str, output: Path) -> None:
         """Write a case's labels and record, and its probabilities if the pipeline keeps them."""
@@ -47,7 +49,7 @@ class Preprocessed:
         truth, record = read_labels(self.truth_folder / f"{name}{self.ending}"), Record()
         crop = tuple(slice(*side) for side in properties["bbox_used_for_cropping"])
         frame = Frame.on(Grid.of(truth.image), pipeline.configuration, crop)
-        survey = pipeline.survey(self.survey_scan(name), record)
+        survey = pipeline.survey(self.survey_scan(name), frame.grid, record)
         prediction = pipeline.finish(
             pipeline.segment(data[:], frame, survey.search, record), frame, survey.prior, record
         )

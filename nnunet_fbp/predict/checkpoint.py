@@ -74,7 +74,8 @@ def build_network(checkpoint: Json, configuration: Configuration, plans: Json) -
         network.load_state_dict(checkpoint["network_weights"])
     except RuntimeError:
         raise FBPError(
-            f"The weights do not fit the network of the plans. If the trainer {trainer_name} defines its own, install that trainer."
+            f"The weights do not fit the network of the plans. "
+            f"If the trainer {trainer_name} defines its own, install that trainer."
         ) from None
     return network.eval()
 

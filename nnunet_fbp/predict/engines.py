@@ -150,9 +150,11 @@ def _convert(network: Network) -> bytes:
         traced = torch.jit.trace(module, torch.zeros(shape), check_trace=False)
         # The front end is used directly, since convert_model reads this program's command line.
         frontend = ov.frontend.FrontEndManager().load_by_framework("pytorch")
-        model = frontend.convert(frontend.load(TorchScriptPythonDecoder(traced, example_input=torch.zeros(shape))))
-        model.get_parameters()[0].set_element_type(ov.Type.f32)
-        model.reshape(shape)
+        decoder = TorchScriptPythonDecoder(traced, example_input=torch.zeros(shape))
+        graph = frontend.load(decoder)
+        graph.set_partial_shape(graph.get_inputs()[0], ov.PartialShape(shape))
+        graph.set_element_type(graph.get_inputs()[0], ov.Type.f32)
+        model = frontend.convert(graph)
         ov.save_model(model, Path(folder, "model.xml"), compress_to_fp16=False)
         with zipfile.ZipFile(buffer, "w") as archive:
             for name in ("model.xml", "model.bin"):

@@ -10,7 +10,7 @@ from pathlib import Path
 from nnunet_fbp.adaptation import decide, measure
 from nnunet_fbp.batch import Failures, explain, progress
 from nnunet_fbp.errors import FBPError
-from nnunet_fbp.files import Json, digest, read_json, write_csv, write_json
+from nnunet_fbp.files import Json, digest, read_json, remove_partials, write_csv, write_json
 from nnunet_fbp.kernel.profile import Profile
 from nnunet_fbp.predict.pipeline import Record
 from nnunet_fbp.predict.predictor import Predictor, Prepared
@@ -46,6 +46,8 @@ def predict_folder(predictor: Predictor, job: Job, failures: Failures) -> dict[s
         outcomes |= {case.name: record for case in cases if (record := _finished(predictor, job, case))}
         log.info("%d of %d scans are done already.", len(outcomes), len(cases))
     missing = [case for case in cases if case.name not in outcomes]
+    names = {path.name for case in cases for path in (*_outputs(predictor, job, case), Path(f"{case.name}.json"))}
+    remove_partials(job.output, names)
     write_json(predictor.model.dataset, job.output / "dataset.json")
     write_json(predictor.model.plans, job.output / "plans.json")
     if job.scheduler:
@@ -192,8 +194,10 @@ def _complete(predictor: Predictor, job: Job, case: Case, prepared: Prepared, he
                 prediction.probabilities, prediction.frame, predictor.configuration, job.output, case.name
             )
         if job.dicom_seg and case.is_dicom:
+            from nnunet_fbp.scans.dicom import Series
             from nnunet_fbp.scans.dicom_seg import write_dicom_seg
 
+            assert isinstance(case.sources[0], Series)
             names = predictor.configuration.labels.by_name
             write_dicom_seg(prediction.labels, names, case.sources[0], job.output / f"{case.name}.seg.dcm")
     write_json(prediction.record, record_path)

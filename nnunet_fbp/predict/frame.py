@@ -1,7 +1,7 @@
 """The relation between a scan's grid and the network's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -61,6 +61,11 @@ class Frame:
     def view(self, array_zyx: NDArray[Any]) -> NDArray[Any]:
         """Return a view of an array on the scan's grid, turned and cut but not resampled."""
         return np.flip(array_zyx.transpose(self.axes), self.flipped)[self.crop]
+
+    @property
+    def upright_grid(self) -> Grid:
+        """Where the network's voxels lie in the scan's coarse copy."""
+        return replace(self, grid=self.grid.upright).network_grid
 
     @property
     def network_grid(self) -> Grid:

@@ -4,12 +4,15 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import product
 
 import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
 
 from atlas import Atlas, Body, Prior, Review
+from atlas.space import moved
+from localizer import OrganBox
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import Json
 from nnunet_fbp.predict.boxes import whole
@@ -23,6 +26,7 @@ from nnunet_fbp.predict.scores import DEPTH, Coding, Scores
 from nnunet_fbp.predict.segment import Ensemble, Segmentation
 from nnunet_fbp.predict.settings import Settings
 from nnunet_fbp.predict.tiling import Lattice
+from nnunet_fbp.scans.grid import Grid
 
 _REVIEWS = 3  # A runner-up may be a stray too.
 
@@ -71,8 +75,8 @@ class Pipeline:
     atlases: Sequence[Atlas] = ()
     locate: Locate | None = None
 
-    def survey(self, scan: sitk.Image, record: Record) -> Survey:
-        """Find the body, place the atlases on it and choose where to look. A coarse copy of the scan will do."""
+    def survey(self, scan: sitk.Image, grid: Grid, record: Record) -> Survey:
+        """Find the body in the `coarse_copy` of a scan on `grid`, place the atlases and choose where to look."""
         settings, organs = self.settings, chosen_organs(self.configuration, self.settings)
         record["prior"] = {
             "applied": False,
@@ -93,13 +97,13 @@ class Pipeline:
             search = Search.plan(organs, body, prior, boxes)
             record["crop"] = {
                 "regions": search.reasons,
-                "boxes": {name: box.as_json() for name, box in boxes.items()},
+                "boxes": {name: _in_patient(box, grid).as_json() for name, box in boxes.items()},
             }
         return Survey(prior if prior and settings.prior and not prior.doubt else None, search)
 
     def segment(self, data: Floats, frame: Frame, search: Search | None, record: Record) -> Scores:
         """Return the scores of the tiles that the search calls for."""
-        settings, grid = self.settings, frame.network_grid
+        settings, grid = self.settings, frame.upright_grid
         organs = chosen_organs(self.configuration, settings)
         values = {value for members in organs.values() for value in members}
         tile_shape = (1, *self.configuration.patch_size)[-3:]
@@ -168,8 +172,13 @@ def prior_record(prior: Prior, review: Review | None = None) -> Json:
     return entry | {key: {name: round(ml, 3) for name, ml in by_name.items()} for key, by_name in changes.items()}
 
 
+def _in_patient(box: OrganBox, grid: Grid) -> OrganBox:
+    corners = np.array(list(product(*box.corners_mm.T)))
+    return OrganBox.around(moved(grid.affine @ np.linalg.inv(grid.upright.affine), corners), box.confidence)
+
+
 def _apply_prior(prior: Prior, scores: Scores, labels: NDArray[np.integer], frame: Frame) -> Review:
-    review, affine = Review(), frame.network_grid.affine
+    review, affine = Review(), frame.upright_grid.affine
     for _ in range(_REVIEWS):
         before = labels.copy()
         prior.review_array(labels, affine, review, lambda piece: scores.confidence(piece.box, piece.mask, piece.value))

@@ -25,7 +25,8 @@ from nnunet_fbp.predict.resample import Floats
 from nnunet_fbp.predict.segment import Ensemble
 from nnunet_fbp.predict.settings import Settings
 from nnunet_fbp.scans.cases import check_channel
-from nnunet_fbp.scans.grid import check_orientation
+from nnunet_fbp.scans.coarse import coarse_copy
+from nnunet_fbp.scans.grid import Grid, check_orientation
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +130,7 @@ class Predictor:
         return digest([weights, self.model.plans, self.model.dataset, options, files, reference])
 
     def predict(self, scan: sitk.Image | Sequence[sitk.Image], previous_stage: sitk.Image | None = None) -> sitk.Image:
-        """Return the labels of a scan, or of its channels, on its own grid. A cascade also needs its previous stage's."""
+        """Return the labels of a scan, or of its channels, on its own grid. A cascade needs `previous_stage`."""
         return self.run(scan, previous_stage).labels
 
     def run(self, scan: sitk.Image | Sequence[sitk.Image], previous_stage: sitk.Image | None = None) -> Prediction:
@@ -151,7 +152,7 @@ class Predictor:
         if self.model.postprocessing:
             record["stock_postprocessing"] = "not applied: run nnUNetv2_apply_postprocessing on these results"
         with record.timing("survey"):
-            survey = pipeline.survey(channels[self.ct_channels[0]], record)
+            survey = pipeline.survey(coarse_copy(channels[self.ct_channels[0]]), Grid.of(channels[0]), record)
         with record.timing("adapt"):
             channels = self._adapted(channels, record)
         with record.timing("resample"):

@@ -26,7 +26,7 @@ def _interpolant(offset: NDArray[np.float64], order: int) -> NDArray[np.float64]
     if order == 0:
         return ((offset >= -0.5) & (offset < 0.5)).astype(np.float64)
     if order == 1:
-        return np.maximum(0, 1 - np.abs(offset))
+        return np.asarray(np.maximum(0, 1 - np.abs(offset)))
     knots = np.arange(-_REACH[3] - 2, _REACH[3] + 3)
     distance = np.abs(offset[..., None] - knots)
     b_spline = (np.maximum(0, 2 - distance) ** 3 - 4 * np.maximum(0, 1 - distance) ** 3) / 6

@@ -45,7 +45,9 @@ def write_probabilities(
 ) -> None:
     """Write the .npz and .pkl that nnUNetv2_ensemble takes."""
     reader = _as_read(frame.grid, configuration)
-    turned = np.flip(probabilities.transpose(0, *(axis + 1 for axis in reader.axes)), [i + 1 for i in reader.flipped])
+    turned = np.flip(
+        probabilities.transpose(0, *(axis + 1 for axis in reader.axes)), tuple(i + 1 for i in reader.flipped)
+    )
     with replacing(folder / f"{name}.npz") as partial:
         np.savez_compressed(partial, probabilities=turned)
     write_bytes(pickle.dumps(stock_properties(frame, configuration)), folder / f"{name}.pkl")

@@ -15,7 +15,7 @@ from pydicom.multival import MultiValue
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import Json, digest
 from nnunet_fbp.scans.dicom_stack import SAME_POSITION_MM, Slice, stack_slices
-from nnunet_fbp.scans.grid import Grid
+from nnunet_fbp.scans.grid import orientation_of
 from nnunet_fbp.scans.scan import KERNEL_NAME_TAG, Scan
 from nnunet_fbp.scans.volumes import DEFAULT_ENDING
 
@@ -73,7 +73,7 @@ class Series:
 
     def orientation(self) -> str:
         """Return the orientation that the stacked slices have."""
-        return Grid((), (), (), tuple(self.slices[0].axes.ravel())).orientation
+        return orientation_of(self.slices[0].axes.ravel())
 
     def read(self) -> Scan:
         """Stack the slices."""

@@ -66,7 +66,8 @@ def stack_slices(slices: Sequence[Slice]) -> Scan:
         raise FBPError("some slices lie at the same position, and no tag tells which belong together.")
     notes = []
     count = len(slices)
-    if np.abs(heights - np.linspace(0, heights[-1], count)).max() > _ON_GRID * heights[-1] / max(count - 1, 1):
+    is_even = np.abs(heights - np.linspace(0, heights[-1], count)).max() <= _ON_GRID * heights[-1] / max(count - 1, 1)
+    if not is_even:
         count = round(heights[-1] / np.quantile(gaps, 0.25, method="lower")) + 1
         notes.append(f"the slices lie {gaps.min():.2f} to {gaps.max():.2f} mm apart, and were interpolated evenly")
     step_mm = heights[-1] / (count - 1) if count > 1 else first.thickness_mm or 1.0
@@ -85,7 +86,7 @@ def stack_slices(slices: Sequence[Slice]) -> Scan:
     volume = np.empty((count, *size), np.result_type(np.int16, *{plane.dtype for plane in planes}))
     for target, index in zip(volume, np.interp(np.arange(count) * step_mm, heights, range(len(slices))), strict=True):
         below, share = int(index), index % 1
-        if min(share, 1 - share) < _ON_GRID:
+        if is_even or share == 0:
             target[:] = planes[round(index)]
         else:
             target[:] = np.rint((1 - share) * planes[below] + share * planes[below + 1])

@@ -1,6 +1,6 @@
 """Where voxels lie in the patient, in LPS millimetres."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -45,12 +45,31 @@ class Grid:
     @property
     def orientation(self) -> str:
         """The sides of the body that x, y and z point to, such as LPS."""
-        return str(sitk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(self.direction))
+        return orientation_of(self.direction)
 
     @property
     def voxel_ml(self) -> float:
         """The volume of one voxel."""
         return abs(float(np.linalg.det(self.affine))) / 1000
+
+    @property
+    def upright(self) -> "Grid":
+        """The grid turned exactly onto its nearest body axes, with its corner at zero.
+
+        It is how a network sees a scan, and is the same however the scan is stored or slightly tilted.
+        """
+        affine = np.diag([0.0, 0.0, 0.0, 1.0])
+        for axis, (letter, size, mm) in enumerate(
+            zip(self.orientation, self.shape_zyx[::-1], self.spacing_mm, strict=True)
+        ):
+            step = round(mm, 4)
+            affine[_BODY_AXIS[letter], [axis, 3]] = (step, 0) if letter in "LPS" else (-step, step * (size - 1))
+        return Grid.from_affine(affine, self.shape_zyx)
+
+    def in_lps(self, array_zyx: NDArray[Any]) -> tuple[NDArray[Any], list[float]]:
+        """Return a view of an array on this grid turned to LPS, and its spacing as (z, y, x)."""
+        axes, flips = reorientation(self.orientation, "LPS")
+        return np.flip(array_zyx.transpose(axes), tuple(np.flatnonzero(flips))), [self.spacing_mm[2 - a] for a in axes]
 
     def image(self, array_zyx: NDArray[Any]) -> sitk.Image:
         """Return a copy of an array as an image on this grid."""
@@ -65,6 +84,11 @@ class Grid:
         drift_mm = np.abs(self.affine - other.affine) @ [*self.shape_zyx[::-1], 1]
         close = drift_mm.max() < _SAME_PLACE_VOXELS * max(self.spacing_mm)
         return self.shape_zyx == other.shape_zyx and bool(close)
+
+
+def orientation_of(direction: Iterable[float]) -> str:
+    """Return the orientation code nearest to a direction matrix, given row by row."""
+    return str(sitk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(tuple(direction)))
 
 
 def check_orientation(code: str) -> str:

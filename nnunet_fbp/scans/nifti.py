@@ -41,7 +41,7 @@ def is_nifti(path: Path) -> bool:
 def _read_header(file: IO[bytes]) -> Any:
     kind = _header_class(file.read(540))
     if kind is None:
-        raise FBPError("it has no NIfTI header.")
+        raise FBPError("it has no NIfTI header: it is truncated, or of another format.")
     file.seek(0)
     return kind(file.read(kind.sizeof_hdr), check=False)
 

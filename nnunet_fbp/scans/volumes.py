@@ -1,16 +1,21 @@
 """Files that hold a whole volume: NIfTI, NRRD and MetaImage."""
 
 import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from tempfile import TemporaryDirectory
+from typing import Self, cast
 
+import numpy as np
 import SimpleITK as sitk
 from isal import isal_zlib
 
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import Json, replacing
-from nnunet_fbp.scans.grid import Grid
+from nnunet_fbp.scans.grid import orientation_of
 from nnunet_fbp.scans.nifti import is_nifti, read_nifti, read_nifti_grid, write_nifti
 from nnunet_fbp.scans.scan import Scan, check_size
 
@@ -25,7 +30,7 @@ _ENDINGS = {
     ".mhd": ".mha",
 }
 _ITK_READERS = {".nrrd": "NrrdImageIO", ".mha": "MetaImageIO"}
-_DAMAGE = (EOFError, OSError, RuntimeError, isal_zlib.error)
+_DAMAGE: tuple[type[Exception], ...] = (EOFError, OSError, RuntimeError, cast(type[Exception], isal_zlib.error))
 
 
 def ending_of(path: Path) -> str | None:
@@ -86,23 +91,28 @@ class VolumeFile:
         try:
             if self.ending not in _ITK_READERS:
                 return read_nifti_grid(self.path).orientation
-            return Grid((), (), (), self._itk_reader().GetDirection()).orientation
-        except (FBPError, *_DAMAGE):
+            with self._itk_reader() as reader:
+                size = reader.GetDimension()
+                return orientation_of(np.reshape(reader.GetDirection(), (size, size))[:3, :3].ravel())
+        except Exception:  # Reading the scan will name the fault.
             return None
 
-    def _itk_reader(self) -> sitk.ImageFileReader:
-        reader = sitk.ImageFileReader()
-        reader.SetImageIO(_ITK_READERS[self.ending])
-        if self.ending == ".mha" and self.path.suffix not in (".mha", ".mhd"):
-            raise FBPError("ITK reads MetaImage only under the ending .mha or .mhd, in small letters. Rename the file.")
-        reader.SetFileName(str(self.path))
-        reader.ReadImageInformation()
-        return reader
+    @contextmanager
+    def _itk_reader(self) -> Iterator[sitk.ImageFileReader]:
+        with TemporaryDirectory() as folder:
+            path = self.path
+            if self.ending == ".mha" and path.suffix not in (".mha", ".mhd"):  # ITK goes by the ending alone.
+                path = Path(shutil.copyfile(path, Path(folder, "scan.mha")))
+            reader = sitk.ImageFileReader()
+            reader.SetImageIO(_ITK_READERS[self.ending])
+            reader.SetFileName(str(path))
+            reader.ReadImageInformation()
+            check_size((*reader.GetSize(), reader.GetNumberOfComponents()))
+            yield reader
 
     def _read_with_itk(self) -> Scan:
-        reader = self._itk_reader()
-        check_size((*reader.GetSize(), reader.GetNumberOfComponents()))
-        image = reader.Execute()
+        with self._itk_reader() as reader:
+            image = reader.Execute()
         if image.GetDimension() == 4:
             image = image[:, :, :, 0]
         return Scan(sitk.VectorIndexSelectionCast(image, 0) if "vector" in image.GetPixelIDTypeAsString() else image)
