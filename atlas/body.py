@@ -17,7 +17,8 @@ _SKIN_HU = -500
 _LUNG_HU = -950
 _PADDING_HU = -1100
 _UNSEEN_HU = -3000
-_LEAST_LIMB = 0.03  # of the largest part; a table's rails are smaller
+_LEAST_LIMB = 0.03  # of the largest part. Smaller ones are a table's rails, unless they are flesh.
+_FLESH_HU, _FLESH_SHARE, _LEAST_FLESH_VOXELS = (-200, 100), 0.5, 50
 # An outline alone cannot tell the height of a chest, so lung, fat and bone each get a shade.
 # Pure gas is not lung: a distended stomach would pull the diaphragm down.
 _SHADES = {-990: 0.7, -940: -0.8, -800: -0.8, -100: 0.7, 60: 1.0, 350: 2.5}
@@ -63,7 +64,8 @@ def _mask(hu: NDArray[np.float32]) -> Mask:
     parts = cc3d.connected_components(ndimage.binary_opening(solid, _IN_PLANE), connectivity=6)
     sizes = np.bincount(parts.ravel())
     sizes[0] = 0
-    core = (sizes > _LEAST_LIMB * sizes.max())[parts]
+    fleshy = np.bincount(parts[(hu > _FLESH_HU[0]) & (hu < _FLESH_HU[1])], minlength=len(sizes)) > _FLESH_SHARE * sizes
+    core = ((sizes > _LEAST_LIMB * sizes.max()) | (fleshy & (sizes > _LEAST_FLESH_VOXELS)))[parts]
     # Holes are filled slice by slice, since lungs are open at the end slices. A lung that the field of
     # view cuts is no hole, but still has chest wall in front of it and behind.
     air = cc3d.connected_components(

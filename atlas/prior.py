@@ -68,17 +68,13 @@ class Prior:
         each = [{organ.value: organ for organ in atlas.organs} for atlas, _ in self._placed()]
         return {v: organ for v, organ in each[0].items() if all(v in organs for organs in each)} if each else {}
 
-    def region(self, values: Collection[int], least_frequency: float = 0) -> NDArray[np.bool_]:
-        """Return the voxels of the body's mask where any of these organs is plausible and at least so frequent."""
-        mask = sitk.GetArrayViewFromImage(self.body.mask) > 0
-        index = np.argwhere(mask)
+    def frequency(self, values: Collection[int]) -> NDArray[np.float64]:
+        """Return how often any of these organs is in each voxel of the body's mask."""
+        index = np.argwhere(sitk.GetArrayViewFromImage(self.body.mask))
         points = moved(affine_of(self.body.mask), index[:, ::-1])
-        wanted = np.zeros(len(index), bool)
-        for value in values:
-            plausible, frequency = self._at(value, points)
-            wanted |= plausible & (frequency >= least_frequency)
-        mask[*index.T] = wanted
-        return np.asarray(mask)
+        result = np.zeros(self.body.mask.GetSize()[::-1])
+        result[*index.T] = sum(self._at(value, points)[1] for value in values)
+        return result
 
     def review(self, labels: sitk.Image) -> tuple[sitk.Image, Review]:
         """Return a label map without its strays and with sides put right, and what that changed."""

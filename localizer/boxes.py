@@ -4,14 +4,12 @@ import json
 from collections.abc import Mapping
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
-
-_Mm = Annotated[float, Field(strict=True)]
 
 
 class LocalizerError(ValueError):
@@ -22,8 +20,8 @@ class OrganBox(BaseModel):
     """A box's corners as (x, y, z) in LPS millimetres."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
-    min_mm: tuple[_Mm, _Mm, _Mm]
-    max_mm: tuple[_Mm, _Mm, _Mm]
+    min_mm: tuple[float, float, float]
+    max_mm: tuple[float, float, float]
     confidence: float = Field(1.0, ge=0, le=1)
 
     @model_validator(mode="after")

@@ -15,7 +15,7 @@ from nnunet_fbp.files import Json
 from nnunet_fbp.kernel.filtering import KernelFilter, apply_filter
 from nnunet_fbp.kernel.fit import Fit, fit_filter
 from nnunet_fbp.kernel.measure import Kernel, measure_kernel
-from nnunet_fbp.kernel.profile import Measurement, Profile
+from nnunet_fbp.kernel.profile import IN_RANGE, Measurement, Profile
 from nnunet_fbp.kernel.stack import Stack
 from nnunet_fbp.scans.cases import Case, check_channel, check_no_overwrite, find_cases
 from nnunet_fbp.scans.grid import Grid
@@ -46,7 +46,7 @@ def measure_cases(cases: Sequence[Case], failures: Failures) -> dict[Case, Measu
     return failures.each(cases, "Measuring kernels", lambda case: measure(case.read()[0].image))
 
 
-def profile(scans: Reference, failures: Failures | None = None) -> Profile:
+def profile(scans: Reference, failures: Failures | None = None, *, series: Sequence[str] = ()) -> Profile:
     """Return the kernels of images, scan files or folders, in groups. A profile, its file or "soft" is loaded.
 
     A file that cannot be read is an error, unless there is `failures` to note it in.
@@ -64,7 +64,7 @@ def profile(scans: Reference, failures: Failures | None = None) -> Profile:
         if isinstance(item, sitk.Image):
             measurements.append(measure(_checked(item)))
         else:
-            measurements += measure_cases(find_cases(item), noted).values()
+            measurements += measure_cases(find_cases(item, series=series), noted).values()
     if failures is None or not measurements:
         noted.check()
     if not measurements:
@@ -110,7 +110,7 @@ def adapt(scan: sitk.Image, reference: Reference, *, gaussian: bool = False) -> 
     """
     target = measured_profile(reference, "The reference")
     decision = decide(measure(_checked(scan)), target, gaussian=gaussian)
-    log.log(logging.INFO if isinstance(decision.fit, Fit) else logging.WARNING, "%s", decision.describe())
+    log.log(logging.WARNING if decision.doubts else logging.INFO, "%s", decision.describe())
     return decision.apply(scan)
 
 
@@ -138,10 +138,8 @@ class Decision:
     @property
     def doubts(self) -> list[str]:
         """What a user should look into."""
-        return [
-            *self.flags,
-            *([] if isinstance(self.measurement.kernel, Kernel) else [f"not filtered, as {self.fit}"]),
-        ]
+        is_unknown = isinstance(self.fit, str) and self.fit != IN_RANGE
+        return [*self.flags, *[f"not filtered, as {self.fit}"] * is_unknown]
 
     def apply(self, scan: sitk.Image) -> sitk.Image:
         """Return the scan, filtered if it needs to be."""
@@ -185,10 +183,16 @@ def decide(
 
 
 def adapt_files(
-    scans: Path, reference: Reference, output: Path, failures: Failures, *, gaussian: bool = False
-) -> dict[Path, Decision]:
-    """Adapt a file or folder into `output`, pooling the fit within each group of kernels."""
-    cases = find_cases(scans, exclude=output)
+    scans: Path,
+    reference: Reference,
+    output: Path,
+    failures: Failures,
+    *,
+    gaussian: bool = False,
+    series: Sequence[str] = (),
+) -> list[str]:
+    """Adapt a file or folder into `output`, pooling the fit within each group. Return a line for each."""
+    cases = find_cases(scans, series=series, exclude=output)
     paths = output_paths(cases, output)
     if isinstance(reference, Path | str) and not names_profile(reference):
         check_no_overwrite(find_cases(reference, exclude=output), paths.values())
@@ -204,7 +208,7 @@ def adapt_files(
         return decision
 
     done = failures.each([case for case in cases if case.name not in failures], "Adapting", adapt_case)
-    return {paths[case]: decision for case, decision in done.items()}
+    return [f"{case.sources[0]} -> {paths[case]}: {decision.describe()}" for case, decision in done.items()]
 
 
 def output_paths(cases: Sequence[Case], output: Path) -> dict[Case, Path]:

@@ -21,12 +21,12 @@ def atlas_of_dataset(dataset: Path | str) -> Atlas:
 
 
 def apply_atlas(
-    scans: Path, labels: Path, atlases: Sequence[Atlas], output: Path, failures: Failures
+    scans: Path, labels: Path, atlases: Sequence[Atlas], output: Path, failures: Failures, series: Sequence[str] = ()
 ) -> dict[str, Json]:
     """Pass finished label maps through the prior. They are matched to scans by name. Return what was done to each."""
     if not atlases:
         raise FBPError("The model has no atlas. Make one with nnunet-fbp atlas build, and give it with --atlas.")
-    scan_cases, label_cases = find_cases(scans, exclude=output), find_cases(labels, exclude=output)
+    scan_cases, label_cases = find_cases(scans, series=series, exclude=output), find_cases(labels, exclude=output)
     by_name = {case.name: case for case in scan_cases}
     if len(scan_cases) == 1 and labels.is_file():
         by_name[label_cases[0].name] = scan_cases[0]

@@ -3,7 +3,7 @@
 import csv
 import hashlib
 import json
-import os
+import secrets
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -56,7 +56,7 @@ def parse_json(text: str | bytes, source: object) -> Json:
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a hidden path with the same ending, which becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    partial = path.with_name(f".partial-{secrets.token_hex(4)}-{path.name}")
     try:
         yield partial
         partial.replace(path)

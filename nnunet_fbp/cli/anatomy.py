@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace, _SubParsersAction
 from pathlib import Path
 
-from nnunet_fbp.cli.common import MODEL_HELP, SCANS_HELP, add_command
+from nnunet_fbp.cli.common import MODEL_HELP, SCANS_HELP, add_command, add_series_option
 from nnunet_fbp.errors import FBPError
 
 _DATASET_HELP = "an nnU-Net dataset: its folder, number or name"
@@ -50,6 +50,8 @@ def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
     locate.add_argument("--json", action="store_true", help="print a box file")
     locate.add_argument("--crop", type=Path, metavar="OUT", help="write each organ's crop into this folder")
     locate.add_argument("--plot", type=Path, metavar="FILE", help="draw the boxes")
+    for command in (apply, locate):
+        add_series_option(command)
 
 
 def _build(args: Namespace) -> None:
@@ -77,7 +79,7 @@ def _apply(args: Namespace) -> None:
 
     failures = Failures()
     atlases = [Atlas.load(args.atlas)] if args.atlas else Model.open(args.model).atlases
-    print(json.dumps(apply_atlas(args.scans, args.labels, atlases, args.output, failures), indent=2))
+    print(json.dumps(apply_atlas(args.scans, args.labels, atlases, args.output, failures, args.series), indent=2))
     failures.check()
 
 
@@ -103,9 +105,11 @@ def _locate(args: Namespace) -> None:
     from nnunet_fbp.predict.locating import compiled
     from nnunet_fbp.scans.cases import find_cases
 
-    case, *others = find_cases(args.scan, exclude=args.crop)
+    case, *others = find_cases(args.scan, series=args.series, exclude=args.crop)
     if others:
-        raise FBPError(f"{args.scan} holds {len(others) + 1} scans, and locate takes one.")
+        raise FBPError(
+            f"{args.scan} holds {len(others) + 1} scans, and locate takes one. Choose a DICOM series with --series."
+        )
     scan = case.read()[0].image
     boxes = compiled(Localizer.load(args.model))(scan)
     if args.json:

@@ -24,6 +24,17 @@ def add_filter_option(parser: _ActionsContainer) -> None:
     )
 
 
+def add_series_option(parser: _ActionsContainer) -> None:
+    """Add --series."""
+    parser.add_argument(
+        "--series",
+        nargs="+",
+        default=[],
+        metavar="TEXT",
+        help="keep DICOM series by number, UID, description or kernel",
+    )
+
+
 def run(parser: ArgumentParser, arguments: Sequence[str] | None) -> int:
     """Parse the arguments, run their `command`, and return the exit status."""
     args = parser.parse_args(arguments)

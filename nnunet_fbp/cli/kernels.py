@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace, _SubParsersAction
 from pathlib import Path
 
-from nnunet_fbp.cli.common import REFERENCE_HELP, SCANS_HELP, add_command, add_filter_option
+from nnunet_fbp.cli.common import REFERENCE_HELP, SCANS_HELP, add_command, add_filter_option, add_series_option
 from nnunet_fbp.errors import FBPError
 
 
@@ -28,6 +28,8 @@ def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
         "-o", dest="output", type=Path, required=True, metavar="OUT", help="a folder, or for one scan a file"
     )
     add_filter_option(adapt)
+    for command in (profile, compare, adapt):
+        add_series_option(command)
 
 
 def _profile(args: Namespace) -> None:
@@ -38,7 +40,7 @@ def _profile(args: Namespace) -> None:
     if args.output and args.output.suffix.lower() != ".json":
         raise FBPError(f"{args.output} must end in .json.")
     failures = Failures()
-    result = profile(args.scans, failures)
+    result = profile(args.scans, failures, series=args.series)
     if args.output:
         result.save(args.output)
     print(*result.describe(), sep="\n")
@@ -51,7 +53,7 @@ def _compare(args: Namespace) -> None:
     from nnunet_fbp.batch import Failures
 
     failures = Failures()
-    a, b = profile(args.a, failures), profile(args.b, failures)
+    a, b = (profile(side, failures, series=args.series) for side in (args.a, args.b))
     fit = compare(a, b, gaussian=args.filter == "gaussian")
     if args.json:
         print(json.dumps(fit.as_json() | {"a": a.describe(), "b": b.describe()}, indent=2))
@@ -77,8 +79,7 @@ def _adapt(args: Namespace) -> None:
     from nnunet_fbp.batch import Failures
 
     failures = Failures()
-    for path, decision in adapt_files(
-        args.scans, args.reference, args.output, failures, gaussian=args.filter == "gaussian"
-    ).items():
-        print(f"{path}: {decision.describe()}")
+    gaussian = args.filter == "gaussian"
+    for line in adapt_files(args.scans, args.reference, args.output, failures, gaussian=gaussian, series=args.series):
+        print(line)
     failures.check()

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from nnunet_fbp.cli.common import MODEL_HELP, REFERENCE_HELP, SCANS_HELP, add_filter_option, run
+from nnunet_fbp.cli.common import MODEL_HELP, REFERENCE_HELP, SCANS_HELP, add_filter_option, add_series_option, run
 from nnunet_fbp.errors import FBPError
 
 
@@ -77,14 +77,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     add("-device", choices=("cpu", "cuda", "mps"), help="default: a CUDA GPU if there is one")
 
-    add = parser.add_argument_group("batches").add_argument
-    add(
-        "--series",
-        nargs="+",
-        default=[],
-        metavar="TEXT",
-        help="keep DICOM series by number, UID, description or kernel",
-    )
+    add = (group := parser.add_argument_group("batches")).add_argument
+    add_series_option(group)
     add("--dicom-seg", action="store_true", help="also write a DICOM-SEG for each DICOM series")
     add("--save_probabilities", action="store_true", help="also write the files that nnUNetv2_ensemble takes")
     add("--dry-run", action="store_true", help="list the cases, kernel groups and refusals, and stop")

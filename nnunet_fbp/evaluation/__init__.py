@@ -1,1 +1,1 @@
-"""Metrics and pictures."""
+"""Metrics, statistics and pictures."""

@@ -40,7 +40,9 @@ def _colours(names: list[str]) -> dict[str, Any]:
 def _legend(figure: Figure, colours: Mapping[str, Any]) -> None:
     handles = [Patch(color=colour, label=name.replace("$", r"\$")) for name, colour in colours.items()]
     if 0 < len(handles) <= 24:
-        figure.legend(handles=handles, loc="outside lower center", ncols=int(figure.get_figwidth() / 1.7), frameon=False)
+        figure.legend(
+            handles=handles, loc="outside lower center", ncols=int(figure.get_figwidth() / 1.7), frameon=False
+        )
 
 
 def _show(axes: Axes, plane: NDArray[Any], grid: sitk.Image, axis: int, **style: Any) -> None:

@@ -22,6 +22,7 @@ SOFT = Kernel(
     spectrum=Spectrum(log_amplitude=_SOFT_LOG_AMPLITUDE, error=(0.02,) * len(_SOFT_LOG_AMPLITUDE), patches=3000),
     edge=Edge(log_contrast=0.03, error=0.08),
 )
+IN_RANGE = "its kernel lies within the reference's range"
 # A scan joins a group within this many tolerances of it; DICOM naming the same kernel allows more.
 _JOIN_UNNAMED, _JOIN_NAMED = 1.4, 2.0
 
@@ -111,7 +112,7 @@ class Profile(Schema):
         if alike := [fit for fit in fits if fit.filter is None]:
             fits = alike
         elif len({fit.fitted.sigma_mm > 0 for fit in fits}) > 1:
-            return "its kernel lies within the reference's range"
+            return IN_RANGE
         return min(fits, key=lambda fit: abs(fit.fitted.sigma_mm))
 
 

@@ -7,8 +7,8 @@ from pydantic import Field
 from nnunet_fbp.files import Schema
 
 Method = Literal["fbp", "gaussian", "common", "augment", "none", "histogram", "blur"]
-_Count = Annotated[int, Field(ge=1, strict=True)]
-_SpacingMm = Annotated[float, Field(ge=0.1, le=30, strict=True)]
+_Count = Annotated[int, Field(ge=1)]
+_SpacingMm = Annotated[float, Field(ge=0.1, le=30)]
 
 
 class Schedule(Schema):
@@ -16,18 +16,18 @@ class Schedule(Schema):
 
     epochs: _Count = 1000
     steps_per_epoch: _Count = 250
-    organ_share: float = Field(0.67, ge=0, le=1, strict=True)
-    seed: int | None = Field(None, ge=0, lt=2**31, strict=True)
+    organ_share: float = Field(0.67, ge=0, le=1)
+    seed: int | None = Field(None, ge=0, lt=2**31)
 
 
 class Options(Schedule):
     """All options of planning and training. docs/reference.md describes each."""
 
-    target: str | None = None
+    target: str | None = Field(default=None, min_length=1)
     adaptation: Method | None = None
-    blur_sigma_mm: float = Field(0.7, gt=0, le=5, strict=True)
+    blur_sigma_mm: float = Field(0.7, gt=0, le=5)
     spacing_mm: _SpacingMm | tuple[_SpacingMm, _SpacingMm, _SpacingMm] | None = None
-    patch_size: int = Field(64, ge=16, le=256, multiple_of=16, strict=True)
-    features: int = Field(16, ge=2, le=128, strict=True)
+    patch_size: int = Field(64, ge=16, le=256, multiple_of=16)
+    features: int = Field(16, ge=2, le=128)
     boxes: dict[str, str] = {}
-    batch_size: int = Field(4, ge=2, le=256, strict=True)
+    batch_size: int = Field(4, ge=2, le=256)

@@ -15,7 +15,7 @@ from nnunet_fbp.kernel.profile import Profile
 from nnunet_fbp.predict.pipeline import Record
 from nnunet_fbp.predict.predictor import Predictor, Prepared
 from nnunet_fbp.predict.stock_files import write_probabilities
-from nnunet_fbp.scans.cases import Case, check_no_overwrite, find_cases, read_labels
+from nnunet_fbp.scans.cases import Case, check_no_overwrite, find_cases, read_labels, warn_once
 from nnunet_fbp.scans.volumes import write_volume
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def predict_folder(predictor: Predictor, job: Job, failures: Failures) -> dict[s
             if isinstance(outcome, str):
                 failures.add(name, outcome)
             for flag in () if isinstance(outcome, str) else outcome["flags"]:
-                log.warning("%s: %s", name, flag)
+                warn_once(name, flag)
     finally:
         name = "summary.csv" if job.parts == 1 else f"summary_part_{job.part}_of_{job.parts}.csv"
         _write_table(cases, outcomes, list(predictor.organs), job.output / name)
@@ -142,7 +142,7 @@ def _is_result(path: Path, predictor: Predictor) -> bool:
 def _source_digest(job: Job, case: Case) -> str:
     paths = [path for source in case.sources for path in source.paths]
     paths += [job.previous_stage / case.file_name] if job.previous_stage else []
-    return digest([(path.name, path.stat().st_size) for path in paths if path.exists()])
+    return digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()])
 
 
 def _outputs(predictor: Predictor, job: Job, case: Case) -> list[Path]:

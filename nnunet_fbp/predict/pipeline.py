@@ -82,7 +82,6 @@ class Pipeline:
             "applied": False,
             "reason": "the model has no atlas" if settings.prior else "it was turned off",
         }
-        record["crop"] = {"regions": dict.fromkeys(organs, "the whole scan")}
         if settings.exact:
             record["prior"] = {"applied": False, "reason": "--exact uses none"}
             return Survey()
@@ -95,10 +94,7 @@ class Pipeline:
         if settings.crop and sitk.GetArrayViewFromImage(body.mask).any():
             boxes = self.locate(scan) if self.locate else {}
             search = Search.plan(organs, body, prior, boxes)
-            record["crop"] = {
-                "regions": search.reasons,
-                "boxes": {name: _in_patient(box, grid).as_json() for name, box in boxes.items()},
-            }
+            record["boxes"] = {name: _in_patient(box, grid).as_json() for name, box in boxes.items()}
         return Survey(prior if prior and settings.prior and not prior.doubt else None, search)
 
     def segment(self, data: Floats, frame: Frame, search: Search | None, record: Record) -> Scores:
@@ -107,7 +103,8 @@ class Pipeline:
         organs = chosen_organs(self.configuration, settings)
         values = {value for members in organs.values() for value in members}
         tile_shape = (1, *self.configuration.patch_size)[-3:]
-        region = search.region(list(search.first.values()), grid) if search else None
+        pending = dict(search.places) if search else {}
+        region = search.region([places[0].mask for places in pending.values()], grid) if search else None
         extent = (region.extent() if region else None) or whole(frame.shape)
         segmentation = Segmentation(
             data,
@@ -119,11 +116,18 @@ class Pipeline:
         )
         limit = search.limit(grid) if search else None
         segmentation.cover(region, values, limit)
-        if search:
-            found_ml = {name: sum(segmentation.voxels[v] for v in organs[name]) * grid.voxel_ml for name in organs}
-            missed = [name for name, least_ml in search.expected_ml.items() if found_ml[name] < least_ml]
-            segmentation.cover(search.region([search.fallback[name] for name in missed], grid), values, limit)
-            search.reasons.update(dict.fromkeys(missed, "its box, and then more widely, as it was not found there"))
+        searched = {name: [pending[name][0].name if search else "the whole scan"] for name in organs}
+        while search and (
+            pending := {
+                name: places[1:]
+                for name, places in pending.items()
+                if sum(segmentation.voxels[value] for value in organs[name]) * grid.voxel_ml < places[0].least_ml
+            }
+        ):
+            segmentation.cover(search.region([places[0].mask for places in pending.values()], grid), values, limit)
+            for name, places in pending.items():
+                searched[name].append(places[0].name)
+        record["regions"] = {name: "; not found, so ".join(names) for name, names in searched.items()}
         record["engine"] = self.ensemble.engines[0].name
         record["tiles"] = {
             "computed": len(segmentation.done),

@@ -19,7 +19,9 @@ from nnunet_fbp.scans.grid import Grid
 _BOX_MARGIN_MM = 10.0
 _SURE_BOX = 0.8
 _LIKELY = 0.1  # An atlas's frequency from which to start. The rest of an organ is reached by growing.
-_LEAST_FILL = 0.1  # of its box, for an organ to count as found there
+_USUAL = 0.5
+_IN_VIEW = 0.25  # of an organ's typical volume
+_LEAST_FILL = 0.1  # of its box or usual place, for an organ to count as found there
 _SYNONYMS = {"l": "left", "r": "right", "urinary": "", "femur": "femoral"}
 
 Mask = NDArray[np.bool_]
@@ -35,40 +37,39 @@ def box_name(label: str, names: tuple[str, ...]) -> str | None:
 
 
 @dataclass(frozen=True)
+class Place:
+    """A mask on the body's coarse grid. An organ counts as found there if it comes to `least_ml`."""
+
+    name: str
+    mask: Mask
+    least_ml: float = 0
+
+
+@dataclass(frozen=True)
 class Search:
-    """Masks on the body's coarse grid. `first` is searched first, and `fallback` if a box proves empty."""
+    """The places in which to look for each organ, one after the other until it is found."""
 
     body: Body
-    first: dict[str, Mask]
-    fallback: dict[str, Mask]
-    expected_ml: dict[str, float]
-    reasons: dict[str, str]
+    places: dict[str, list[Place]]
 
     @classmethod
     def plan(
-        cls,
-        organs: Mapping[str, tuple[int, ...]],
-        body: Body,
-        prior: Prior | None,
-        boxes: Mapping[str, OrganBox],
+        cls, organs: Mapping[str, tuple[int, ...]], body: Body, prior: Prior | None, boxes: Mapping[str, OrganBox]
     ) -> Self:
-        """Choose a region for each organ, which is given with its label values. `boxes` is by organ."""
+        """Choose the places of each organ, which is given with its label values. `boxes` is by organ."""
         inside = sitk.GetArrayViewFromImage(body.mask) > 0
-        search = cls(body, {}, {}, {}, {})
+        places: dict[str, list[Place]] = {name: [] for name in organs}
         for name, values in organs.items():
+            if (box := boxes.get(name)) and box.confidence >= _SURE_BOX:
+                places[name].append(Place("its box", _in_box(body, box) & inside, _LEAST_FILL * box.volume_ml))
             if prior and prior.organs.keys() >= set(values):
-                wide, reason = prior.region(values, _LIKELY), "where the atlas expects it"
-            else:
-                wide, reason = inside, "the whole body"
-            box = boxes.get(name)
-            if box and box.confidence >= _SURE_BOX:
-                search.first[name], search.fallback[name] = _in_box(body, box) & inside, wide
-                search.expected_ml[name] = _LEAST_FILL * box.volume_ml
-                search.reasons[name] = "its box"
-            else:
-                search.first[name] = wide
-                search.reasons[name] = reason + (", as its box is unsure" if box else "")
-        return search
+                frequency = prior.frequency(values)
+                # An organ that should be in view and is not found may lie anywhere, as a transplant does.
+                expected_ml = np.count_nonzero(frequency > _USUAL) * SPACING_MM**3 / 1000
+                least_ml = _LEAST_FILL * expected_ml * (expected_ml > _IN_VIEW * prior.organs[values[0]].typical_ml)
+                places[name].append(Place("where the atlas expects it", frequency >= _LIKELY, least_ml))
+            places[name].append(Place("the whole body", inside))
+        return cls(body, places)
 
     def region(self, masks: list[Mask], grid: Grid) -> Region:
         """Return the union of some masks over the network's grid."""

@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Protocol
 
@@ -61,7 +62,15 @@ class Case:
             with naming(source):
                 scans.append(source.read())
                 check_channel(scans[-1].image, scans[0].image, is_ct=number in ct_channels)
+        for note in scans[0].notes:
+            warn_once(self.name, note)
         return scans
+
+
+@lru_cache(maxsize=10_000)
+def warn_once(case_name: str, note: str) -> None:
+    """Tell the user something about a case, however often it is read."""
+    log.warning("%s: %s", case_name, note)
 
 
 def check_channel(image: sitk.Image, first: sitk.Image, *, is_ct: bool) -> None:

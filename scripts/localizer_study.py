@@ -1,0 +1,107 @@
+"""Train the shipped localizer and the paper's ablations, and score them on patients left out."""
+
+import json
+import shutil
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+from common import full_resolution, parser, run_parts, table, torso_folds
+
+from localizer import Localizer, OrganBox
+from localizer.boxes import read_boxes
+from localizer.model import SHIPPED
+from nnunet_fbp.evaluation.pictures import draw_boxes
+from nnunet_fbp.simulation.sites import Workspace
+
+ABLATION_STEPS = 300
+ABLATIONS = {
+    "default": ({}, "strong"),
+    "one channel": ({"edges": None}, "strong"),
+    "LoG": ({"edges": "log"}, "strong"),
+    "Canny": ({"edges": "canny"}, "strong"),
+    "the paper's augmentation": ({}, "paper"),
+    "no augmentation": ({}, "none"),
+    "AlexNet": ({"backbone": "alexnet"}, "strong"),
+    "ResNet-34": ({"backbone": "resnet34"}, "strong"),
+    "branches trained apart": ({"shared": False}, "strong"),
+    "the paper's branches": ({"collapse": "convolution"}, "strong"),
+}
+COLUMNS = ["IoU", "Wall (mm)", "Centroid (mm)", "Misses", "False boxes"]
+
+Locate = Callable[[sitk.Image], dict[str, OrganBox]]
+
+
+def trained(data: Path, work: Path, name: str, *options: object) -> Path:
+    """Return a localizer's file, trained on all folds but the first unless it is there already."""
+    scans, path = work / "scans", work / f"{''.join(filter(str.isalnum, name))}.safetensors"
+    if not scans.exists():
+        for case in (case for fold in torso_folds(data)[1:] for case in fold):
+            shutil.copytree(case, scans / case.name, copy_function=shutil.copyfile)
+    if not path.exists():
+        Workspace(work).run("nnunet-fbp", "localizer", "train", scans, "-o", path, "--validation", "none", *options)
+    return path
+
+
+def scores(data: Path, locate: Locate) -> dict[str, list[float]]:
+    """Return `COLUMNS` for each organ and for all. A miss counts as an IoU of 0."""
+    cases = [(read_boxes(c / "boxes.json"), locate(sitk.ReadImage(c / "ct.nii.gz"))) for c in torso_folds(data)[0]]
+    result = {}
+    for organ in sorted({organ for truth, _ in cases for organ in truth}):
+        ious = [truth[organ].iou(found[organ]) if organ in found else 0 for truth, found in cases if organ in truth]
+        errors = np.array([f[organ].corners_mm - t[organ].corners_mm for t, f in cases if organ in t and organ in f])
+        walls, centroids = np.abs(errors).ravel(), [np.linalg.norm(error.mean(0)) for error in errors]
+        false = sum(organ in found and organ not in truth for truth, found in cases)
+        result[organ] = [np.mean(ious), np.mean(walls), np.mean(centroids), len(ious) - len(errors), false]
+    columns = np.array(list(result.values()))
+    return result | {"all": [*np.nanmean(columns[:, :3], 0), *columns[:, 3:].sum(0).astype(int)]}
+
+
+def mean_boxes(data: Path) -> Locate:
+    """Return the baseline: each organ's mean box as a share of the scan, if most scans have one."""
+
+    def extent(scan: sitk.Image) -> tuple[np.ndarray, np.ndarray]:
+        low, high = OrganBox.of_voxels(scan, (0, 0, 0), scan.GetSize()).corners_mm
+        return low, high - low
+
+    cases, shares = [case for fold in torso_folds(data)[1:] for case in fold], {}
+    for case in cases:
+        low, size = extent(sitk.ReadImage(case / "ct.nii.gz"))
+        for organ, box in read_boxes(case / "boxes.json").items():
+            shares.setdefault(organ, []).append((box.corners_mm - low) / size)
+    means = {organ: np.mean(found, 0) for organ, found in shares.items() if len(found) > len(cases) / 2}
+    return lambda scan: {
+        organ: OrganBox.around(extent(scan)[0] + mean * extent(scan)[1]) for organ, mean in means.items()
+    }
+
+
+def train(args: Namespace) -> None:
+    data, work = args.data, args.work / "localizer"
+    SHIPPED.parent.mkdir(exist_ok=True)
+    shutil.copyfile(trained(data, work, "shipped"), SHIPPED)
+
+
+def score(args: Namespace) -> None:
+    data, work = args.data, args.work / "localizer"
+    localizer = Localizer.load()
+    rows = scores(data, localizer.locate) | {"mean box, all": scores(data, mean_boxes(data))["all"]}
+    table(["Organ", *COLUMNS], [[name, *row] for name, row in rows.items()])
+    for name, (path, _) in full_resolution(data).items():
+        boxes = localizer.locate(scan := sitk.ReadImage(path))
+        draw_boxes(scan, boxes, work / f"{name}.png")
+        print(f"{name}:", ", ".join(f"{organ} {box.confidence:.2f}" for organ, box in boxes.items()))
+
+
+def ablations(args: Namespace) -> None:
+    data, work = args.data, args.work / "localizer"
+    rows = []
+    for name, (design, augmentation) in ABLATIONS.items():
+        options = "--steps", ABLATION_STEPS, "--design", json.dumps(design), "--augmentation", augmentation
+        rows.append([name, *scores(data, Localizer.load(trained(data, work, name, *options)).locate)["all"]])
+    table([f"{ABLATION_STEPS} steps", *COLUMNS], rows)
+
+
+if __name__ == "__main__":
+    run_parts(parser(__doc__), train, score, ablations)

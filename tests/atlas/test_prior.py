@@ -1,0 +1,112 @@
+import io
+import json
+
+import numpy as np
+import pytest
+
+from atlas import Atlas, AtlasError, Prior, Review, build_atlas
+from atlas.space import affine_of
+from nnunet_fbp.simulation.phantom import LABELS
+from tests.support.bodies import array, like, torso
+
+SCAN, TRUTH = torso(20)
+LEFT, RIGHT = LABELS["kidney_left"], LABELS["kidney_right"]
+
+
+@pytest.fixture(scope="module")
+def prior(atlas):
+    return Prior.of(SCAN, [atlas])
+
+
+def reviewed(prior, values):
+    result, review = prior.review(like(values, TRUTH))
+    return array(result), review
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(40, None), slice(8, 54)], ids=["whole", "chest", "abdomen"])
+@pytest.mark.parametrize("seed", range(20, 23))
+def test_true_labels_pass_untouched(atlas, seed, part):
+    scan, labels = (image[:, :, part] for image in torso(seed))
+    prior = Prior.of(scan, [atlas])
+    assert prior.doubt is None
+    assert np.array_equal(array(prior.review(labels)[0]), array(labels))
+
+
+def test_strays_go_and_leave_no_hole_in_another_organ(prior):
+    values = array(TRUTH)
+    values[2:5, 40:43, 46:49], values[58:61, 45:48, 60:63] = LABELS["liver"], LEFT
+    result, review = reviewed(prior, values)
+    assert np.array_equal(result, array(TRUTH))
+    assert review.removed_ml == pytest.approx({"liver": 27 * 0.15, "kidney_left": 27 * 0.15})
+
+
+def test_an_anchored_organ_is_kept_whole_far_beyond_its_region(prior):
+    values = array(TRUTH)
+    values[:36, 42:46, 38:42] = LABELS["liver"]
+    assert np.array_equal(reviewed(prior, values)[0], values)
+
+
+def test_swapped_sides_are_relabelled_even_when_joined(prior):
+    truth = array(TRUTH)
+    truth[60, 46, 34:62] = np.where(np.arange(34, 62) < 48, LABELS["lung_right"], LABELS["lung_left"])
+    values = np.select(
+        [truth == LEFT, truth == RIGHT, truth == LABELS["lung_right"]], np.uint8([RIGHT, LEFT, 1]), truth
+    ).astype(np.uint8)
+    result, review = reviewed(prior, values)
+    assert np.count_nonzero(result != truth) < 5
+    assert not review.removed_ml
+
+
+def test_a_transplant_is_kept_and_flagged_only_if_confident_and_alone(prior):
+    truth = array(TRUTH)
+    graft = np.roll(truth == LEFT, (44, -16, -10), (0, 1, 2)) & (truth == 0)
+    values = np.where(graft, LEFT, truth * (truth != LEFT)).astype(np.uint8)
+    result, review = reviewed(prior, values)
+    assert np.array_equal(result, values)
+    assert "kidney_left" in review.flags[0]
+    assert np.array_equal(reviewed(prior, np.where(graft, LEFT, truth).astype(np.uint8))[0], truth)
+    prior.review_array(values, affine_of(TRUTH), Review(), confidence=lambda _: 0.6)
+    assert not (values == LEFT).any()
+
+
+def test_a_doubted_prior_changes_nothing(atlas):
+    prior, values = Prior.of(SCAN[:, :, :3], [atlas]), np.ones((3, 96, 96), np.uint8)
+    assert prior.doubt
+    assert np.array_equal(array(prior.review(like(values, SCAN))[0]), values)
+
+
+def test_lesions_get_no_limit_and_short_scans_do_not_thin_the_frequency():
+    cases = []
+    for seed in range(8):
+        scan, labels = torso(seed)
+        values, z, x = array(labels), 4 + 8 * seed, 30 + 30 * (seed % 2)
+        values[z : z + 3, 46:49, x : x + 3] = 9
+        values[4:7, 46:49, 28:31] = values[4:7, 46:49, 65:68] = 10
+        part = slice(None) if seed < 4 else slice(38, None)
+        cases.append((scan[:, :, part], like(values, labels)[:, :, part]))
+    atlas = build_atlas(cases, LABELS | {"lesion": 9, "hips": 10})
+    assert atlas.unlimited == {"lesion": 9}
+    assert [organ.name for organ in atlas.organs if organ.scattered] == ["hips"]
+    assert atlas.maps[[organ.name for organ in atlas.organs].index("kidney_left")].max() > 240
+    values = array(TRUTH)
+    values[1, 48, 48] = 9
+    assert np.array_equal(reviewed(Prior.of(SCAN, [atlas]), values)[0], values)
+
+
+def test_too_few_scans_are_refused():
+    with pytest.raises(AtlasError, match="at least 3"):
+        build_atlas([torso(0)], LABELS)
+
+
+def test_the_file_holds_all_and_names_its_faults(atlas):
+    copy = Atlas.from_bytes(content := atlas.to_bytes())
+    assert (copy.organs, copy.template.GetOrigin()) == (atlas.organs, atlas.template.GetOrigin())
+    assert np.array_equal(copy.maps, atlas.maps)
+    assert np.array_equal(array(copy.template), array(atlas.template))
+    with pytest.raises(AtlasError, match="damaged"):
+        Atlas.from_bytes(content[:-100])
+    parts = dict(np.load(io.BytesIO(content)))
+    for change, named in (({"version": 2}, "version"), ({"scanz": 1}, "scanz")):
+        np.savez(buffer := io.BytesIO(), **parts | {"header": json.dumps(json.loads(str(parts["header"])) | change)})
+        with pytest.raises(AtlasError, match=named):
+            Atlas.from_bytes(buffer.getvalue())

@@ -1,0 +1,110 @@
+"""With --exact, each kind of model gives nnU-Net's own labels."""
+
+import subprocess
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+import torch
+from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+
+from nnunet_fbp import Predictor
+from nnunet_fbp.cli.predict import main
+from nnunet_fbp.predict.engines import Network, load_engine, torch_engine
+from tests.support.bodies import array, like, small_scan
+from tests.support.models import stock_model
+
+REGIONS = {"background": 0, "whole": [1, 2], "core": 2}
+KINDS = {
+    "plain": {},
+    "2-D": {"patch": (16, 16), "spacing": (4.0, 4.0), "mirror_axes": (1,)},
+    "mirroring": {"mirror_axes": (0, 2), "spacing": (4.0, 3.0, 3.0)},
+    "cascade": {"cascade": True},
+    "residual": {"residual": True},
+    "regions": {"labels": REGIONS, "regions_order": [1, 2]},
+    "two channels": {"schemes": ("CTNormalization", "ZScoreNormalization")},
+    "masked z-score": {"schemes": ("ZScoreNormalization",), "masked": True},
+    "folds": {"folds": 2},
+    "transposed and reoriented": {"transpose": (2, 0, 1), "reader": "SimpleITKIOWithReorient"},
+    "nibabel's reorientation": {"reader": "NibabelIOWithReorient"},
+    "thick slices": {"spacing": (9.0, 2.0, 2.0)},
+    "patch larger than the scan": {"patch": (32, 16, 48)},
+}
+
+
+def fbp(*arguments):
+    return main([*map(str, arguments), "--disable_progress_bar"])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_exact_equals_stock(tmp_path, kind):
+    model, scan = stock_model(tmp_path / "model", **KINDS[kind]), small_scan()
+    values = array(scan) + np.random.default_rng(0).integers(1, 40, array(scan).shape)
+    values[:, :3] = 0  # which nnU-Net crops away
+    files = [tmp_path / f"in/case_{i:04}.nii.gz" for i in range(len(KINDS[kind].get("schemes", "1")))]
+    for folder in ("in", "previous", "stock"):
+        (tmp_path / folder).mkdir()
+    for i, file in enumerate(files):
+        sitk.WriteImage(sitk.DICOMOrient(like(np.roll(values, 5 * i, 0).astype(np.int16), scan), "LAS"), file)
+    sitk.WriteImage(sitk.ReadImage(files[0]) > 50, tmp_path / "previous/case.nii.gz")
+    previous = str(tmp_path / "previous") if kind == "cascade" else None
+
+    stock = nnUNetPredictor(device=torch.device("cpu"), allow_tqdm=False)
+    stock.initialize_from_trained_model_folder(str(model), None)
+    stock.predict_from_files_sequential([list(map(str, files))], str(tmp_path / "stock"), True, True, previous)
+    extra = ["-prev_stage_predictions", previous] if previous else []
+    assert (
+        fbp("-i", tmp_path / "in", "-o", tmp_path / "ours", "-m", model, "--exact", "--save_probabilities", *extra) == 0
+    )
+
+    ours, theirs = (array(sitk.ReadImage(tmp_path / name / "case.nii.gz")) for name in ("ours", "stock"))
+    assert np.bincount(theirs.ravel()).max() < 0.97 * theirs.size
+    assert np.mean(ours == theirs) >= 0.999
+    ours, theirs = (np.load(tmp_path / name / "case.npz")["probabilities"] for name in ("ours", "stock"))
+    assert np.abs(ours - theirs).mean() < 1e-3
+
+
+def test_nnunet_ensembles_our_probabilities_back_onto_the_scan(tmp_path):
+    model = stock_model(tmp_path / "model", reader="SimpleITKIOWithReorient")
+    sitk.WriteImage(sitk.DICOMOrient(small_scan(), "PIL"), tmp_path / "case.nii.gz")
+    fbp("-i", tmp_path / "case.nii.gz", "-o", tmp_path / "ours", "-m", model, "--exact", "--save_probabilities")
+    subprocess.run(["nnUNetv2_ensemble", "-i", tmp_path / "ours", "-o", tmp_path / "merged", "-np", "1"], check=True)
+    ours, merged = (sitk.ReadImage(tmp_path / name / "case.nii.gz") for name in ("ours", "merged"))
+    assert merged.GetOrigin() == pytest.approx(ours.GetOrigin(), abs=1e-3)
+    assert np.array_equal(array(merged), array(ours))
+
+
+@pytest.mark.parametrize("kind", ["plain", "2-D", "regions"])
+def test_the_fast_path_agrees_with_the_exact_one(tmp_path, kind):
+    model, scan = stock_model(tmp_path, **KINDS[kind]), small_scan()
+    exact, fast = Predictor(model, exact=True, tta=False), Predictor(model, crop=False, step_size=0.5)
+    assert np.mean(array(exact.predict(scan)) == array(fast.predict(scan))) > 0.95  # Random weights tie often.
+
+
+def test_logits_beyond_half_precision_change_nothing(tmp_path):
+    normal, huge = (Predictor(stock_model(tmp_path / str(gain), gain=gain), exact=True) for gain in (10, 1e6))
+    assert np.mean(array(normal.predict(small_scan())) == array(huge.predict(small_scan()))) > 0.999
+
+
+@pytest.mark.parametrize(("exact", "tolerance"), [(True, 1e-4), (False, 0.05)])
+def test_both_engines_give_torchs_result(exact, tolerance):
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(torch.nn.Conv3d(1, 4, 3), torch.nn.InstanceNorm3d(4)).eval()
+    tile = torch.randn(1, 1, 8, 9, 10)
+    expected, network = module(tile)[0].detach().numpy(), Network(lambda: module, (1, 8, 9, 10))
+    for engine, name in (
+        (load_engine(network, "cpu", exact=exact), "openvino"),
+        (torch_engine(network, "cpu", exact=exact), "torch"),
+    ):
+        assert engine.name.startswith(name)
+        assert engine.run(tile[0].numpy()) == pytest.approx(expected, abs=tolerance)
+
+
+def test_a_network_that_will_not_convert_runs_on_torch():
+    class Unusual(torch.nn.Module):
+        def forward(self, batch):
+            return torch.special.airy_ai(batch.float())
+
+    engine = load_engine(Network(Unusual, (1, 2, 2, 2)), "cpu")
+    assert engine.name.startswith("torch")
+    assert engine.run(np.zeros((1, 2, 2, 2), np.float32)) == pytest.approx(0.355, abs=1e-3)

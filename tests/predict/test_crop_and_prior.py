@@ -1,0 +1,140 @@
+"""The pipeline around a network that is right by construction, so that every error is the pipeline's."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from localizer import OrganBox
+from localizer.boxes import boxes_of_labels
+from nnunet_fbp import FBPError, Predictor
+from nnunet_fbp.files import write_bytes
+from nnunet_fbp.predict.configuration import Labels
+from nnunet_fbp.predict.engines import Engine
+from nnunet_fbp.predict.frame import Frame
+from nnunet_fbp.predict.model import Model
+from nnunet_fbp.predict.pipeline import Pipeline, Record
+from nnunet_fbp.predict.regions import box_name
+from nnunet_fbp.predict.segment import Ensemble
+from nnunet_fbp.predict.settings import Settings
+from nnunet_fbp.scans.coarse import coarse_copy
+from nnunet_fbp.simulation.phantom import LABELS
+from tests.support.bodies import array, torso
+from tests.support.models import stock_model
+
+SCAN, TRUTH = torso(20)
+BOXES = boxes_of_labels(TRUTH, {name: (value,) for name, value in LABELS.items() if value})
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return stock_model(tmp_path_factory.mktemp("model"), spacing=(6.0, 5.0, 5.0), labels=LABELS)
+
+
+def run(model, wanted=None, runner_up=None, boxes=None, atlases=(), labels=None, **options):
+    """Predict with a network that reads its first and second choice off its input."""
+    configuration, seen = Model.open(model).configuration, []
+    configuration = replace(configuration, labels=labels or configuration.labels)
+
+    def oracle(tile):
+        seen.append(tile[2, 0, 0, 0])
+        members = configuration.labels.members
+        return np.array([8.0 * np.isin(tile[0], m) + 2.0 * np.isin(tile[1], m) - 4 for m in members], np.float32)
+
+    wanted = array(TRUTH) if wanted is None else wanted
+    data = np.array(
+        [wanted, 0 * wanted if runner_up is None else runner_up, np.arange(wanted.size).reshape(wanted.shape)],
+        np.float32,
+    )
+    locate = None if boxes is None else lambda _: boxes
+    pipeline = Pipeline(configuration, Ensemble([Engine("oracle", oracle)]), Settings(**options), atlases, locate)
+    record, frame = Record(), Frame.of([SCAN], configuration)
+    survey = pipeline.survey(coarse_copy(SCAN), frame.grid, record)
+    prediction = pipeline.finish(pipeline.segment(data, frame, survey.search, record), frame, survey.prior, record)
+    assert len(set(seen)) == len(seen) == record["tiles"]["computed"]
+    return array(prediction.labels), record
+
+
+def test_each_kind_of_region_saves_tiles_and_costs_nothing(model, atlas):
+    ways = {"crop": False}, {}, {"atlases": [atlas]}, {"boxes": BOXES}
+    results = [run(model, **way) for way in ways]
+    assert all(np.array_equal(labels, array(TRUTH)) for labels, _ in results)
+    uncropped, body, by_atlas, by_box = (record["tiles"]["computed"] for _, record in results)
+    assert uncropped > 2 * body > 2 * max(by_atlas, by_box)
+    assert [record["regions"]["liver"] for _, record in results] == [
+        "the whole scan",
+        "the whole body",
+        "where the atlas expects it",
+        "its box",
+    ]
+
+
+@pytest.mark.parametrize("organ", ["liver", "kidney_left"])
+@pytest.mark.parametrize("fault", ["shifted", "shrunk", "elsewhere", "dropped", "unsure"])
+def test_a_wrong_box_costs_no_voxel(model, fault, organ):
+    corners = BOXES[organ].corners_mm
+    wrong = {
+        "shifted": OrganBox.around(corners + 40),
+        "shrunk": OrganBox.around(corners.mean(0) + [[-5], [5]]),
+        "elsewhere": OrganBox.around(np.array([[130, 200, 380], [170, 240, 420]])),
+        "unsure": OrganBox.around(corners + 200, confidence=0.6),
+    }
+    labels, _ = run(model, boxes={organ: wrong[fault]} if fault in wrong else {}, organs=(organ,))
+    assert np.array_equal(labels, array(TRUTH) * (array(TRUTH) == LABELS[organ]))
+
+
+def test_a_transplant_far_from_its_box_and_its_usual_place_is_found_and_flagged(model, atlas):
+    wanted, kidney = array(TRUTH), array(TRUTH) == LABELS["kidney_left"]
+    wanted[kidney] = 0
+    wanted[np.roll(kidney, (44, -16, -10), (0, 1, 2))] = LABELS["kidney_left"]
+    labels, record = run(model, wanted, boxes=BOXES, atlases=[atlas], organs=("kidney_left",))
+    assert np.array_equal(labels > 0, wanted == LABELS["kidney_left"])
+    assert record["regions"]["kidney_left"].endswith("not found, so the whole body")
+    assert "only one" in record["flags"][0]
+
+
+def test_asking_for_one_organ_computes_few_tiles(model):
+    _, record = run(model, boxes=BOXES, organs=("kidney_left",))
+    assert record["tiles"]["computed"] * 20 < record["tiles"]["without_crop"]
+    assert list(record["volumes_ml"]) == ["kidney_left"]
+
+
+def test_a_stray_yields_to_the_runner_up_and_a_swap_is_relabelled(model, atlas):
+    truth, wanted, runner_up = array(TRUTH), array(TRUTH), np.zeros_like(array(TRUTH))
+    stray = truth == LABELS["lung_right"]
+    stray[:64] = False
+    wanted[stray], runner_up[stray] = LABELS["spleen"], LABELS["lung_right"]
+    wanted[truth == LABELS["kidney_left"]] = LABELS["kidney_right"]
+    labels, record = run(model, wanted, runner_up, atlases=[atlas, atlas])
+    assert np.array_equal(labels, truth)
+    assert record["prior"]["removed_ml"] == {"spleen": pytest.approx(stray.sum() * 0.15)}
+    assert list(record["prior"]["relabelled_ml"]) == ["kidney_right"]
+    assert np.array_equal(run(model, wanted, atlases=[atlas], prior=False)[0], wanted)
+
+
+def test_the_prior_works_on_regions(model, atlas):
+    regions = {"background": 0, "lungs": [1, 2], "lung_right": 2} | {name: v for name, v in LABELS.items() if v > 2}
+    labels = Labels.from_dataset({"labels": regions, "regions_class_order": [1, 2, 3, 4, 5, 6]})
+    wanted = array(TRUTH)
+    wanted[2:5, 40:44, 46:50] = LABELS["lung_right"]
+    wanted[wanted == LABELS["lung_left"]] = LABELS["lung_right"]
+    assert np.array_equal(run(model, wanted, atlases=[atlas], labels=labels, crop=False)[0], array(TRUTH))
+
+
+def test_a_stock_model_takes_an_atlas_and_a_table_of_boxes_but_only_ones_that_fit(model, atlas, tmp_path):
+    write_bytes(atlas.to_bytes(), tmp_path / "atlas.npz")
+    assert Predictor(model, atlas=tmp_path / "atlas.npz").run(SCAN).record["prior"]["applied"]
+    other = stock_model(tmp_path / "other", spacing=(6.0, 5.0, 5.0))
+    with pytest.raises(FBPError, match="lung_left in the atlas but first in the model"):
+        Predictor(other, atlas=tmp_path / "atlas.npz")
+    assert Predictor(other).pipeline.locate is None
+    assert Predictor(other, boxes={"first": "liver", "second": "heart"}).pipeline.locate
+    with pytest.raises(FBPError, match="livr"):
+        Predictor(other, boxes={"first": "livr"}).predict(SCAN)
+
+
+def test_labels_find_boxes_by_their_words():
+    names = "kidney_left", "bladder", "liver"
+    assert [
+        box_name(label, names) for label in ("Left Kidney", "kidney-L", "urinary_bladder", "liver_tumor", "kidney")
+    ] == [*("kidney_left", "kidney_left", "bladder", None, None)]

@@ -1,0 +1,235 @@
+"""Batches, as they are left running overnight."""
+
+import csv
+import gc
+import json
+import resource
+import signal
+import subprocess
+import time
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+
+from nnunet_fbp import Predictor
+from nnunet_fbp.cli.predict import main
+from nnunet_fbp.predict.folder import Job, predict_cases
+from nnunet_fbp.predict.scores import Scores
+from nnunet_fbp.scans.cases import find_cases
+from nnunet_fbp.scans.volumes import write_volume
+from tests.support.bodies import array, scanned, small_scan
+from tests.support.dicom import PATIENT, write_series
+from tests.support.models import stock_model
+
+COUNT = 40
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return stock_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def cohort(tmp_path_factory, model):
+    """A folder of scans, and the labels of an undisturbed run."""
+    folder = tmp_path_factory.mktemp("cohort")
+    for i in range(COUNT):
+        write_volume(small_scan(i), folder / f"in/case{i:02}_0000.nii.gz")
+    assert main(arguments(model, folder / "in", folder / "out")) == 0
+    return folder / "in", results(folder / "out")
+
+
+def arguments(model, scans, output, *more):
+    return list(map(str, ["-i", scans, "-o", output, "-m", model, *more]))
+
+
+def results(folder):
+    return {path.name: array(sitk.ReadImage(path)).tobytes() for path in folder.glob("[!.]*.nii.gz")}
+
+
+def table(path):
+    with path.open(encoding="utf-8") as file:
+        return {row["case"]: row for row in csv.DictReader(file)}
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def assert_resumes(model, cohort, output):
+    """What is there is whole and stays untouched, and the rest is made."""
+    scans, expected = cohort
+    assert results(output).items() <= expected.items()
+    done = {path: path.stat().st_mtime_ns for path in output.glob("case*.json")}
+    assert len(done) < COUNT
+    assert main(arguments(model, scans, output, "--continue_prediction")) == 0
+    assert results(output) == expected
+    assert all(path.stat().st_mtime_ns == written for path, written in done.items())
+    assert [row["status"] for row in table(output / "summary.csv").values()] == ["done"] * COUNT
+    assert not list(output.glob(".*"))
+
+
+def test_a_mixed_folder_is_done_but_for_its_bad_scan_and_leaks_no_patient_field(model, tmp_path, capsys):
+    scans, output = tmp_path / "in", tmp_path / "in/results"
+    write_volume(scanned("edge-enhancing"), scans / "=sharp é_0000.nrrd")
+    write_series(scans / "series", np.arange(0, 24, 3.0), ConvolutionKernel="B30f")
+    (scans / "broken.nii.gz").write_bytes(b"\x1f\x8b nothing")
+    options = "--adapt", "--reference", "soft", "--dicom-seg", "--verbose"
+
+    assert main(arguments(model, scans, output, *options, "--dry-run")) == 1
+    assert not output.exists()
+    printed = capsys.readouterr()
+    assert all(words in printed.out for words in ("broken: refused", "=sharp é.nrrd: smoothed", "1 scan: sharper"))
+    for _ in range(2):  # The second run must not take the first one's results for scans.
+        assert main(arguments(model, scans, output, *options)) == 1
+    rows = table(output / "summary.csv")
+    assert {name: row["status"] for name, row in rows.items()} == {
+        "'=sharp é": "done",
+        "broken": "failed",
+        "series": "done",
+    }
+    assert rows["series"]["kernel_name"] == "B30f"
+    assert float(rows["'=sharp é"]["sigma_mm"]) > 0.3
+    assert float(rows["series"]["first_ml"]) == pytest.approx(
+        (array(sitk.ReadImage(output / "series.nii.gz")) == 1).sum() * 0.012, abs=0.01
+    )
+    record = json.loads((output / "series.json").read_text())
+    assert len(record["source"][0]["files"]) == 8
+    assert {"read", "survey", "adapt", "resample", "segment", "export", "write"} <= record["seconds"].keys()
+    assert (output / "series.seg.dcm").exists()
+    captured = capsys.readouterr()
+    assert "1 scan failed:\n  broken" in captured.err
+    written = "".join(
+        [*printed, *captured, *(path.read_text() for path in output.iterdir() if path.suffix in (".json", ".csv"))]
+    )
+    assert not any(field in written for field in PATIENT)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_run_is_finished_by_continuing(model, cohort, tmp_path, number):
+    command = ["nnUNetv2_predict_fbp", *arguments(model, cohort[0], tmp_path)]
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+        wait_for((tmp_path / "case02.json").exists)
+        process.send_signal(number)
+        assert process.wait(60) != 0
+    (tmp_path / ".partial-1-case39.nii.gz").write_text("left by a killed run")
+    assert_resumes(model, cohort, tmp_path)
+
+
+def test_a_full_disk_leaves_no_broken_file(model, cohort, tmp_path):
+    plans = len(json.dumps(json.loads((model / "plans.json").read_text()), indent=2)) + 1
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (plans, plans))
+
+    command = ["nnUNetv2_predict_fbp", *arguments(model, cohort[0], tmp_path, "--save_probabilities")]
+    run = subprocess.run(command, preexec_fn=limit, capture_output=True, text=True, timeout=120)
+    assert run.returncode == 1
+    assert "File too large" in run.stderr
+    assert "Traceback" not in run.stderr
+    assert not list(tmp_path.glob("*.npz"))
+    assert_resumes(model, cohort, tmp_path)
+
+
+def test_continuing_refuses_other_options_and_weights_and_redoes_a_changed_scan(model, tmp_path, capsys):
+    scan, output = tmp_path / "case.nii.gz", tmp_path / "out"
+    write_volume(small_scan(0), scan)
+    main(arguments(model, scan, output))
+    before = results(output)
+    for changed in (
+        arguments(model, scan, output, "--tta"),
+        arguments(stock_model(tmp_path / "other", gain=-1), scan, output),
+    ):
+        assert main([*changed, "--continue_prediction"]) == 1
+        assert "other weights or options" in capsys.readouterr().err
+    assert results(output) == before
+    write_volume(small_scan(1), scan)
+    assert main(arguments(model, scan, output, "--continue_prediction")) == 0
+    assert results(output) != before
+
+
+def test_parts_share_the_cases_out_and_keep_their_own_tables(model, cohort, tmp_path):
+    scans, expected = cohort
+    command = ["nnUNetv2_predict_fbp", *arguments(model, scans, tmp_path, "-num_parts", 2, "-part_id")]
+    assert [process.wait(120) for process in [subprocess.Popen([*command, part]) for part in "01"]] == [0, 0]
+    assert results(tmp_path) == expected
+    assert list(table(tmp_path / "summary_part_1_of_2.csv")) == [f"case{i:02}" for i in range(1, COUNT, 2)]
+
+
+@pytest.mark.parametrize("victim", ["case.nii.gz", "case.json", "dataset.json"])
+def test_nothing_of_the_users_is_overwritten(model, tmp_path, capsys, victim):
+    write_volume(small_scan(), tmp_path / ("case.nii.gz" if victim == "case.nii.gz" else "case_0000.nii.gz"))
+    if victim.endswith("json"):
+        (tmp_path / victim).write_text('{"mine": 1}')
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert main(arguments(model, tmp_path, tmp_path)) == 1
+    assert (
+        f"overwrite the input {tmp_path / victim}" in (error := capsys.readouterr().err)
+        or f"overwrite {tmp_path / victim}" in error
+    )
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_mixed_orientations_need_the_flag_when_the_model_does_not_know_its_own(model, tmp_path, capsys):
+    write_volume(small_scan(), tmp_path / "in/a.nii.gz")
+    write_volume(sitk.DICOMOrient(small_scan(), "RAS"), tmp_path / "in/b.nrrd")
+    assert main(arguments(model, tmp_path / "in", tmp_path / "out")) == 1
+    assert "--model-orientation" in capsys.readouterr().err
+    assert main(arguments(model, tmp_path / "in", tmp_path / "out", "--model-orientation", "LPS")) == 0
+
+
+def test_every_flag_of_nnunet_is_taken(model, tmp_path):
+    write_volume(small_scan(), tmp_path / "a.nii.gz")
+    flags = (
+        "-p nnUNetPlans -tr nnUNetTrainer -c used -f 0 -step_size 0.5 --disable_tta --verbose --save_probabilities "
+        "--continue_prediction -chk checkpoint_final.pth -npp 1 -nps 1 -num_parts 1 -part_id 0 -device cpu "
+        "--disable_progress_bar --not_on_device"
+    )
+    assert main(arguments(model, tmp_path / "a.nii.gz", tmp_path / "out", *flags.split())) == 0
+    assert json.loads((tmp_path / "out/a.json").read_text())["tiles"]["step_size"] == 0.5
+
+
+def test_no_scan_is_held_once_it_is_written(model, cohort, tmp_path):
+    def held():
+        return sum(isinstance(item, sitk.Image | Scores) for item in gc.get_objects())
+
+    outcomes = predict_cases(Predictor(model), Job(scans=cohort[0], output=tmp_path), find_cases(cohort[0]))
+    gc.collect()
+    before = held()
+    for _ in range(COUNT - 1):
+        next(outcomes)
+    assert held() - before < 15  # the next scan's, which is being prepared
+
+
+def test_a_cluster_that_loses_a_worker_gives_the_local_labels(model, cohort, tmp_path):
+    scans, expected = cohort
+    file, quiet = tmp_path / "scheduler.json", {"stderr": subprocess.DEVNULL}
+    local = "--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0"
+    scheduler = f"dask scheduler {local} --port 0 --scheduler-file {file}"
+    worker = f"dask worker {local} --no-nanny --nthreads 1"
+    processes = [subprocess.Popen(scheduler.split(), **quiet)]
+    try:
+        wait_for(lambda: file.exists() and file.read_text().endswith("}"))
+        address = json.loads(file.read_text())["address"]
+        logs = [tmp_path / f"worker{i}.log" for i in range(2)]
+        for log in logs:
+            with log.open("w") as stream:
+                processes.append(subprocess.Popen([*worker.split(), address], stderr=stream))
+        wait_for(lambda: all("Registered to" in log.read_text() for log in logs))
+        output = tmp_path / "out"
+        processes.append(
+            subprocess.Popen(["nnUNetv2_predict_fbp", *arguments(model, scans, output, "--scheduler", address)])
+        )
+        wait_for(lambda: len(list(output.glob("case*.json"))) >= 4)
+        processes[1].kill()
+        assert len(list(output.glob("case*.json"))) < COUNT
+        assert processes[-1].wait(120) == 0
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    assert results(output) == expected

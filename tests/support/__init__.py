@@ -1,0 +1,1 @@
+"""Scans, files and models that the tests make for themselves."""

@@ -1,0 +1,107 @@
+"""Tiny stock nnU-Net model folders with random weights."""
+
+import json
+
+import numpy as np
+import torch
+from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
+from nnunetv2.utilities.label_handling.label_handling import determine_num_input_channels
+from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
+LABELS = {"background": 0, "first": 1, "second": 2}
+STATISTICS = {"mean": -100.0, "std": 400.0, "percentile_00_5": -900.0, "percentile_99_5": 300.0}
+
+
+def _architecture(dimensions, residual):
+    depth = {"n_blocks_per_stage" if residual else "n_conv_per_stage": [1, 1]}
+    return {
+        "network_class_name": "dynamic_network_architectures.architectures.unet."
+        + ("ResidualEncoderUNet" if residual else "PlainConvUNet"),
+        "arch_kwargs": depth
+        | {
+            "n_stages": 2,
+            "features_per_stage": [4, 8],
+            "conv_op": f"torch.nn.modules.conv.Conv{dimensions}d",
+            "kernel_sizes": [[3] * dimensions] * 2,
+            "strides": [[1] * dimensions, [2] * dimensions],
+            "n_conv_per_stage_decoder": [1],
+            "conv_bias": True,
+            "norm_op": f"torch.nn.modules.instancenorm.InstanceNorm{dimensions}d",
+            "norm_op_kwargs": {"eps": 1e-5, "affine": True},
+            "dropout_op": None,
+            "dropout_op_kwargs": None,
+            "nonlin": "torch.nn.LeakyReLU",
+            "nonlin_kwargs": {"inplace": True},
+        },
+        "_kw_requires_import": ["conv_op", "norm_op", "dropout_op", "nonlin"],
+    }
+
+
+def stock_model(
+    folder,
+    *,
+    patch=(16, 16, 16),
+    spacing=(3.0, 2.0, 2.0),
+    residual=False,
+    labels=LABELS,
+    regions_order=None,
+    schemes=("CTNormalization",),
+    masked=False,
+    reader="SimpleITKIO",
+    transpose=(0, 1, 2),
+    folds=1,
+    cascade=False,
+    trainer="nnUNetTrainer",
+    gain=10.0,
+    mirror_axes=None,
+):
+    configuration = {
+        "patch_size": patch,
+        "spacing": spacing,
+        "preprocessor_name": "DefaultPreprocessor",
+        "normalization_schemes": schemes,
+        "use_mask_for_norm": [masked] * len(schemes),
+        "architecture": _architecture(len(patch), residual),
+    }
+    for kind, order in (("data", 3), ("seg", 1), ("probabilities", 1)):
+        configuration[f"resampling_fn_{kind}"] = "resample_data_or_seg_to_shape"
+        kwargs = {"is_seg": kind == "seg", "order": order, "order_z": 0, "force_separate_z": None}
+        configuration[f"resampling_fn_{kind}_kwargs"] = kwargs
+    plans = {
+        "dataset_name": "Dataset001_Toy",
+        "plans_name": "nnUNetPlans",
+        "image_reader_writer": reader,
+        "transpose_forward": transpose,
+        "transpose_backward": np.argsort(transpose).tolist(),
+        "label_manager": "LabelManager",
+        "foreground_intensity_properties_per_channel": {str(i): STATISTICS for i in range(len(schemes))},
+        "configurations": {
+            "base": configuration,
+            "used": {"inherits_from": "base"} | ({"previous_stage": "base"} if cascade else {}),
+        },
+    }
+    dataset = {"channel_names": {str(i): "CT" for i in range(len(schemes))}, "labels": labels, "file_ending": ".nii.gz"}
+    dataset |= {"regions_class_order": regions_order} if regions_order else {}
+    manager, architecture = PlansManager(plans), configuration["architecture"]
+    counts = (
+        determine_num_input_channels(manager, "used", dataset),
+        manager.get_label_manager(dataset).num_segmentation_heads,
+    )
+    for fold in range(folds):
+        torch.manual_seed(fold)
+        network = get_network_from_plans(*architecture.values(), *counts)
+        # Each head follows a feature of its own, so that every label turns up.
+        weight = network.decoder.seg_layers[-1].weight.data
+        weight[:] = gain * torch.eye(*weight.shape[:2]).reshape(weight.shape)
+        (folder / f"fold_{fold}").mkdir(parents=True)
+        content = {
+            "network_weights": network.state_dict(),
+            "init_args": {"configuration": "used", "device": torch.device("cpu")},
+            "trainer_name": trainer,
+            "inference_allowed_mirroring_axes": mirror_axes,
+            "logging": {"losses": [np.float32(1), np.float64(2)]},
+        }
+        torch.save(content, folder / f"fold_{fold}/checkpoint_final.pth")
+    (folder / "plans.json").write_text(json.dumps(plans))
+    (folder / "dataset.json").write_text(json.dumps(dataset))
+    return folder
