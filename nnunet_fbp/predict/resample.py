@@ -4,7 +4,7 @@ The grids are nnU-Net's: both cover the same extent, and values continue flat be
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 
@@ -18,6 +18,7 @@ Floats = NDArray[np.float32]
 _SPLINE_POLE = 3**0.5 - 2
 _REACH = {0: 1, 1: 1, 3: 8}  # in voxels; the cubic spline's tail beyond is under 1e-4
 _BAND_ROWS = 32
+_TIE = 1e-5  # gives a tie to the nearest voxel's label, as nnU-Net does
 _LABEL_CHUNK = (32, 64, 64)
 
 
@@ -107,6 +108,7 @@ def winners(scores: Floats) -> NDArray[np.int16]:
 def resample_labels(labels: NDArray[np.integer], maps: Sequence[AxisMap]) -> NDArray[np.integer]:
     """Return a label map on the other grid: the label whose resampled mask is highest wins."""
     result = np.empty([axis.size_out for axis in maps], labels.dtype)
+    nearest_maps = [replace(axis, order=0) for axis in maps]
     for box in chunks(result.shape, _LABEL_CHUNK):
         source = labels[support(maps, box)]
         values = present(source)
@@ -114,5 +116,7 @@ def resample_labels(labels: NDArray[np.integer], maps: Sequence[AxisMap]) -> NDA
             result[box] = values[0]
         else:
             masks = np.ascontiguousarray(source == values[:, None, None, None], np.float32)
-            result[box] = values[winners(resample(masks, maps, box))]
+            nearest = resample(labels[support(nearest_maps, box)].astype(np.float32), nearest_maps, box)
+            scores = resample(masks, maps, box) + np.float32(_TIE) * (nearest == values[:, None, None, None])
+            result[box] = values[winners(scores)]
     return result

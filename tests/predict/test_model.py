@@ -11,11 +11,12 @@ import pytest
 import SimpleITK as sitk
 import torch
 
+import nnunet_fbp
 from nnunet_fbp import FBPError, Predictor
 from nnunet_fbp.cli.main import main
 from nnunet_fbp.evaluation.metrics import dice
 from nnunet_fbp.predict.model import STARTER, results_folder
-from tests.support.bodies import array, scanned, small_scan
+from tests.support.bodies import array, scanned, small_scan, torso
 from tests.support.models import stock_model
 
 
@@ -99,7 +100,8 @@ def test_a_run_opens_no_connection_and_a_cached_one_imports_no_torch(model, tmp_
         sys.addaudithook(lambda event, _: event.startswith(("socket.", "urllib.", "os.fork")) and seen.add(event))
         from nnunet_fbp.cli.predict import main
         assert main(["-i", "scan.nii.gz", "-o", "out", "-m", "model"]) == 0
-        assert seen <= {"socket.gethostname"}, seen
+        # Importing urllib3 binds a loopback socket, to see whether there is IPv6.
+        assert seen <= {"socket.gethostname", "socket.__new__", "socket.bind"}, seen
         assert sys.modules["openvino_telemetry"] is None
         print("torch" in sys.modules)
     """
@@ -142,7 +144,7 @@ def test_the_starter_is_small_whole_and_names_no_path():
     assert sum(path.stat().st_size for path in STARTER.rglob("*") if path.is_file()) < 20e6
     predictor = Predictor("starter", adapt=True)
     assert len(predictor.atlases[0].organs) == len(predictor.organs) == 8
-    assert predictor.run(scanned("edge-enhancing")).record["adaptation"]["sigma_mm"] > 0.3
+    assert nnunet_fbp.compare(predictor.reference, "soft").sigma_mm < 0.4
     assert "/" not in (STARTER / "plans.json").read_text() + (STARTER / "dataset.json").read_text()
 
 
@@ -158,7 +160,8 @@ def test_an_export_runs_in_nnunet_without_the_plugin(tmp_path, capsys):
     assert "fbp" not in json.loads((tmp_path / "plain/plans.json").read_text())
     for folder in ("in", "out"):
         (tmp_path / folder).mkdir()
-    sitk.WriteImage(small_scan(), tmp_path / "in/case_0000.nii.gz")
+    scan = torso(0, (48, 64, 64))[0][32:52, 20:39, 30:46]
+    sitk.WriteImage(scan, tmp_path / "in/case_0000.nii.gz")
     program = """if True:
         import sys, torch
         sys.meta_path[:] = [finder for finder in sys.meta_path if "nnunet_fbp.plugin" not in repr(finder)]
@@ -169,6 +172,6 @@ def test_an_export_runs_in_nnunet_without_the_plugin(tmp_path, capsys):
         assert "nnunet_fbp.errors" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, capture_output=True)
-    expected = array(Predictor("starter", exact=True).predict(small_scan()))
+    expected = array(Predictor("starter", exact=True).predict(scan))
     assert expected.any()
     assert np.mean(array(sitk.ReadImage(Path(tmp_path, "out/case.nii.gz"))) == expected) >= 0.999
