@@ -1,6 +1,7 @@
 """From the network's input to labels: survey, segment, prior and export."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from nnunet_fbp.predict.configuration import Configuration
 from nnunet_fbp.predict.export import export_labels, export_probabilities
 from nnunet_fbp.predict.frame import Frame
 from nnunet_fbp.predict.locating import Locate
-from nnunet_fbp.predict.regions import Search
+from nnunet_fbp.predict.regions import Place, Search
 from nnunet_fbp.predict.resample import Floats
 from nnunet_fbp.predict.scores import DEPTH, Coding, Scores
 from nnunet_fbp.predict.segment import Ensemble, Segmentation
@@ -101,32 +102,35 @@ class Pipeline:
         """Return the scores of the tiles that the search calls for."""
         settings, grid = self.settings, frame.upright_grid
         organs = chosen_organs(self.configuration, settings)
-        values = {value for members in organs.values() for value in members}
         tile_shape = (1, *self.configuration.patch_size)[-3:]
         pending = dict(search.places) if search else {}
-        region = search.region([places[0].mask for places in pending.values()], grid) if search else None
-        extent = (region.extent() if region else None) or whole(frame.shape)
+        extent = None
+        if search:
+            extent = search.region(np.logical_or.reduce([places[0].mask for places in pending.values()]), grid).extent()
         segmentation = Segmentation(
             data,
             self.ensemble,
-            Lattice.around(extent, frame.shape, tile_shape, settings.step),
+            Lattice.around(extent or whole(frame.shape), frame.shape, tile_shape, settings.step),
             Coding(self.configuration.labels, None if settings.exact else DEPTH),
             is_2d=len(self.configuration.patch_size) == 2,
             show_progress=settings.show_progress,
         )
-        limit = search.limit(grid) if search else None
-        segmentation.cover(region, values, limit)
-        searched = {name: [pending[name][0].name if search else "the whole scan"] for name in organs}
-        while search and (
-            pending := {
-                name: places[1:]
-                for name, places in pending.items()
-                if sum(segmentation.voxels[value] for value in organs[name]) * grid.voxel_ml < places[0].least_ml
+        searched: dict[str, list[str]] = {name: [] if search else ["the whole scan"] for name in organs}
+        if search is None:
+            segmentation.cover([((), None)])
+        while search and pending:
+            sought: dict[Place, list[int]] = defaultdict(list)  # Organs that share a place are sought together.
+            for name, (place, *_) in pending.items():
+                sought[place] += organs[name]
+                searched[name].append(place.name)
+            segmentation.cover(
+                [(values, search.region(p.mask, grid)) for p, values in sought.items()], search.limit(grid)
+            )
+            pending = {
+                name: rest
+                for name, (place, *rest) in pending.items()
+                if sum(segmentation.voxels[value] for value in organs[name]) * grid.voxel_ml < place.least_ml
             }
-        ):
-            segmentation.cover(search.region([places[0].mask for places in pending.values()], grid), values, limit)
-            for name, places in pending.items():
-                searched[name].append(places[0].name)
         record["regions"] = {name: "; not found, so ".join(names) for name, names in searched.items()}
         record["engine"] = self.ensemble.engines[0].name
         record["tiles"] = {

@@ -36,7 +36,7 @@ def box_name(label: str, names: tuple[str, ...]) -> str | None:
     return next((name for name in names if words(name) == words(label)), None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Place:
     """A mask on the body's coarse grid. An organ counts as found there if it comes to `least_ml`."""
 
@@ -58,6 +58,7 @@ class Search:
     ) -> Self:
         """Choose the places of each organ, which is given with its label values. `boxes` is by organ."""
         inside = sitk.GetArrayViewFromImage(body.mask) > 0
+        anywhere = Place("the whole body", inside)
         places: dict[str, list[Place]] = {name: [] for name in organs}
         for name, values in organs.items():
             if (box := boxes.get(name)) and box.confidence >= _SURE_BOX:
@@ -68,25 +69,23 @@ class Search:
                 expected_ml = np.count_nonzero(frequency > _USUAL) * SPACING_MM**3 / 1000
                 least_ml = _LEAST_FILL * expected_ml * (expected_ml > _IN_VIEW * prior.organs[values[0]].typical_ml)
                 places[name].append(Place("where the atlas expects it", frequency >= _LIKELY, least_ml))
-            places[name].append(Place("the whole body", inside))
+            places[name].append(anywhere)
         return cls(body, places)
 
-    def region(self, masks: list[Mask], grid: Grid) -> Region:
-        """Return the union of some masks over the network's grid."""
-        union = self.body.mask.GetSize()[::-1]
-        image = Grid.of(self.body.mask).image(np.logical_or.reduce([np.zeros(union, bool), *masks]).astype(np.uint8))
-        cell = np.maximum(1, SPACING_MM / 2 // np.array(grid.spacing_mm)).astype(int)
+    def region(self, mask: Mask, grid: Grid) -> Region:
+        """Return a mask of the body's grid over the network's."""
+        cell = np.maximum(1, SPACING_MM * 1.01 // np.array(grid.spacing_mm)).astype(int)
         to_voxels = np.diag([*cell, 1.0])
         to_voxels[:3, 3] = (cell - 1) / 2
         shape = -(-np.array(grid.shape_zyx) // cell[::-1])
         cells = Grid.from_affine(grid.affine @ to_voxels, shape.tolist()).image(np.zeros(shape, np.uint8))
-        # The coarse grid may stop short of the scan's end slices, and its mask of the skin.
-        padded = sitk.ZeroFluxNeumannPad(image, [1] * 3, [1] * 3)
-        return Region(pulled(padded, cells) > 0, tuple(cell[::-1].tolist()))
+        # The body's grid may stop short of the scan's end slices.
+        padded = sitk.ZeroFluxNeumannPad(Grid.of(self.body.mask).image(mask.astype(np.uint8)), [2] * 3, [2] * 3)
+        return Region(pulled(padded, cells, nearest=True) > 0, tuple(cell[::-1].tolist()))
 
     def limit(self, grid: Grid) -> Region:
         """Return the region beyond which nothing grows: the body."""
-        return self.region([ndimage.binary_dilation(sitk.GetArrayViewFromImage(self.body.mask))], grid)
+        return self.region(ndimage.binary_dilation(sitk.GetArrayViewFromImage(self.body.mask)), grid)
 
 
 def _in_box(body: Body, box: OrganBox) -> Mask:

@@ -54,31 +54,46 @@ class Segmentation:
         show_progress: bool,
     ) -> None:
         self.scores = Scores(data.shape[1:], coding)
-        self.done: set[Tile] = set()
         self.grown = 0
         self.voxels: Counter[int] = Counter()  # a rough count of each label
         self._data, self._ensemble, self._lattice = data, ensemble, lattice
         self._is_2d, self._show_progress = is_2d, show_progress
         self._weight = lattice.weight()
+        self._walls: dict[Tile, dict[Tile, set[int]]] = {}
 
-    def cover(self, region: Region | None, organs: Collection[int], limit: Region | None = None) -> None:
-        """Compute a region's tiles, and then those within `limit` that any of `organs` leads into."""
-        wave, is_growth = self._lattice.tiles(region), False
-        while wave := sorted(set(wave) - self.done):
-            self.done.update(wave)
-            self.grown += len(wave) * is_growth
-            results = thread_imap(self._compute, wave, self._ensemble.engines[0].workers)
-            reached = []
-            shown = progress(results, "Segmenting", len(wave), "tile", shown=self._show_progress)
-            for tile, (weighted, walls, census) in zip(wave, shown, strict=True):
-                self.scores.add(self._lattice.box(tile), weighted, self._weight)
-                self.voxels += census
-                reached += [neighbour for neighbour, values in walls.items() if not values.isdisjoint(organs)]
-            wave = [tile for tile in reached if limit is None or limit.meets(self._lattice.core(tile))]
-            is_growth = True
+    def cover(self, regions: Sequence[tuple[Collection[int], Region | None]], limit: Region | None = None) -> None:
+        """Compute the tiles of each organ's region, and follow the organ out of them as far as `limit`.
+
+        An organ is given by its label values. Its strays in other organs' tiles are not followed.
+        """
+        fronts = [set(self._lattice.tiles(region)) for _, region in regions]
+        visited = [set(front) for front in fronts]
+        planned = self.done.union(*fronts)
+        while any(fronts):
+            self._add(sorted(set().union(*fronts) - self.done))
+            for front, own, (values, _) in zip(fronts, visited, regions, strict=True):
+                walls = (wall for tile in front for wall in self._walls[tile].items())
+                reached = {neighbour for neighbour, labels in walls if not labels.isdisjoint(values)} - own
+                front.clear()
+                front.update(tile for tile in reached if limit is None or limit.meets(self._lattice.core(tile)))
+                own |= front
+        self.grown += len(self.done - planned)
+
+    @property
+    def done(self) -> set[Tile]:
+        """The tiles that have been computed."""
+        return set(self._walls)
+
+    def _add(self, tiles: list[Tile]) -> None:
+        results = thread_imap(self._compute, tiles, self._ensemble.engines[0].workers)
+        shown = progress(results, "Segmenting", len(tiles), "tile", shown=self._show_progress)
+        for tile, (weighted, walls, census) in zip(tiles, shown, strict=True):
+            self._walls[tile] = walls
+            self.scores.add(self._lattice.box(tile), weighted, self._weight)
+            self.voxels += census
 
     def _compute(self, tile: Tile) -> tuple[Heads, dict[Tile, set[int]], Counter[int]]:
-        """Return a tile's weighted scores, the labels at each wall that has no tile yet, and a count of its core."""
+        """Return a tile's weighted scores, the labels at its wall to each neighbour, and a count of its core."""
         box, coding = self._lattice.box(tile), self.scores.coding
         inside = overlap(box, whole(self.scores.shape))
         values = np.zeros((len(self._data), *shape_of(box)), np.float32)
@@ -92,11 +107,7 @@ class Segmentation:
             index = tuple(slice(side.start, side.stop, step) for side in within(part, box))
             return coding.decide(list(scores), np.array([plane[index] for plane in scores.values()]))
 
-        walls = {
-            neighbour: set(present(labels_in(wall)).tolist())
-            for neighbour, wall in self._lattice.walls(tile)
-            if neighbour not in self.done
-        }
+        walls = {neighbour: set(present(labels_in(wall)).tolist()) for neighbour, wall in self._lattice.walls(tile)}
         core = self._lattice.core(tile)
         sample = labels_in(core, _CENSUS_STEP).ravel()
         counts = np.bincount(sample) * (np.prod(shape_of(core)) // sample.size)
