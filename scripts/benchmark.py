@@ -28,7 +28,7 @@ REAL = {"example": "example/ct", "abdomen": "abdomen/ct", "ge": "pairs/ge/sharp"
 
 
 def timed(work: Path, *command: object) -> tuple[float, float]:
-    """Return a command's seconds, and the peak GB that it and its children held."""
+    """Return a command's seconds, and the peak GB of its largest process. A sum would count forks twice."""
     environment = Workspace(work).environment | {"NNUNET_FBP_CACHE": str(work / "cache")}
     work.mkdir(parents=True, exist_ok=True)
     with (work / "commands.log").open("a") as log:
@@ -36,7 +36,7 @@ def timed(work: Path, *command: object) -> tuple[float, float]:
         process = psutil.Popen(list(map(str, command)), env=environment, stdout=log, stderr=log)
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             with suppress(psutil.Error):
-                peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
+                peak = max(peak, *(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
             time.sleep(0.05)
     if ended[1]:
         raise subprocess.CalledProcessError(ended[1], command)
