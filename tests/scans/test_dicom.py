@@ -11,7 +11,7 @@ from nnunet_fbp import FBPError
 from nnunet_fbp.scans.cases import find_cases
 from nnunet_fbp.scans.dicom_seg import write_dicom_seg
 from tests.support.bodies import array, like
-from tests.support.dicom import AXIAL, error_hu, points_of, write_series
+from tests.support.dicom import AXIAL, error_hu, points_of, scene, write_series
 
 EVEN = np.arange(0, 24, 3.0)
 TILTED = 1, 0, 0, 0, np.cos(0.4), -np.sin(0.4)
@@ -139,7 +139,7 @@ def test_dicom_seg_refers_to_its_sources_and_reads_back_with_gdcm(tmp_path, cosi
     [case] = find_cases(write_series(tmp_path / "in", EVEN, cosines))
     scan = case.read()[0].image
     x, y, _ = np.moveaxis(points_of(scan), -1, 0)
-    labels = np.where(np.hypot(x, y) < 25, np.where(array(scan) > 50, 7, 3), 0).astype(np.uint8)
+    labels = np.where(np.hypot(x, y) < 25, np.where(scene(points_of(scan)) > 50, 7, 3), 0).astype(np.uint8)
     write_dicom_seg(like(labels, scan), {"low": 3, "high": 7, "absent": 9}, case.sources[0], tmp_path / "seg.dcm")
 
     header, frames = pydicom.dcmread(tmp_path / "seg.dcm"), array(sitk.ReadImage(tmp_path / "seg.dcm")) > 0
@@ -150,7 +150,7 @@ def test_dicom_seg_refers_to_its_sources_and_reads_back_with_gdcm(tmp_path, cosi
         source = sources[groups.DerivationImageSequence[0].SourceImageSequence[0].ReferencedSOPInstanceUID]
         hu = source.pixel_array[frame] - 1024.0
         is_high = groups.SegmentIdentificationSequence[0].ReferencedSegmentNumber == 2
-        assert hu.min() > 42 if is_high else -200 < hu.min() <= hu.max() < 58
+        assert hu.min() > 47 if is_high else -200 < hu.min() <= hu.max() < 53
 
 
 @pytest.mark.parametrize("name", ["feet_first", "jpeg2000_series"])
