@@ -52,11 +52,6 @@ class Atlas:
     unlimited: dict[str, int]
     scans: int
 
-    @property
-    def labels(self) -> dict[str, int]:
-        """The value of every label that the atlas was built for."""
-        return {organ.name: organ.value for organ in self.organs} | self.unlimited
-
     def look_up(self, number: int, points_mm: Matrix) -> NDArray[np.uint8]:
         """Return an organ's map at points. Its end slices go on for ever, as nothing is known beyond them."""
         index = np.rint((points_mm - self.template.GetOrigin()) / SPACING_MM).astype(np.intp)

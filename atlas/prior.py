@@ -7,6 +7,7 @@ holds for whole connected pieces: an organ that is anchored in its plausible reg
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -62,7 +63,7 @@ class Prior:
         """Why the prior steps aside for this scan, if it does."""
         return None if self._placed() else self.registrations[0].doubt
 
-    @property
+    @cached_property
     def organs(self) -> dict[int, Organ]:
         """The labels that every placed atlas limits, by value."""
         each = [{organ.value: organ for organ in atlas.organs} for atlas, _ in self._placed()]

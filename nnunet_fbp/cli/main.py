@@ -62,7 +62,7 @@ def _export(args: Namespace) -> None:
 
     model = Model.open(args.model)
     export_model(model, args.output)
-    folds = " ".join(fold.path.parent.name.removeprefix("fold_") for fold in model.folds)
+    folds = " ".join(fold.name for fold in model.folds)
     print(
         f"Run it with nnUNetv2_predict_from_modelfolder -m FOLDER -f {folds}. Without the plugin, it loses:",
         *LOST,

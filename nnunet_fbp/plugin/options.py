@@ -21,7 +21,7 @@ class Schedule(Schema):
 
 
 class Options(Schedule):
-    """All options of planning and training. docs/reference.md describes each."""
+    """All options of planning and training. docs/training.md describes each."""
 
     target: str | None = Field(default=None, min_length=1)
     adaptation: Method | None = None

@@ -1,5 +1,6 @@
 """What is done to training scans: the plans' account of it, and the doing."""
 
+from collections import Counter
 from typing import Self
 
 import numpy as np
@@ -55,12 +56,11 @@ class Treatment(Schema):
 
     def trained_profile(self) -> Profile:
         """Return the range of kernels that the network will have seen."""
-        counts: dict[Kernel, Group] = {}
+        counts: Counter[Kernel] = Counter()
         for group in self.training.groups:
             for kernel in self._after(group.kernel):
-                scans = group.scans + (counts[kernel].scans if kernel in counts else 0)
-                counts[kernel] = Group(kernel=kernel, scans=scans)
-        groups = tuple(sorted(counts.values(), key=lambda group: -group.scans))
+                counts[kernel] += group.scans
+        groups = tuple(Group(kernel=kernel, scans=scans) for kernel, scans in counts.most_common())
         return self.training.model_copy(update={"groups": groups, "orientation": None})
 
     def _after(self, kernel: Kernel) -> list[Kernel]:

@@ -30,7 +30,7 @@ def predict_on_cluster(predictor: Predictor, job: Job, cases: Sequence[Case]) ->
     folds = predictor.model.folds
     arguments = {field.name: getattr(settings, field.name) for field in fields(Settings)} | {
         "model": predictor.model.folder.resolve(),
-        "folds": [fold.path.parent.name.removeprefix("fold_") for fold in folds],
+        "folds": [fold.name for fold in folds],
         "checkpoint": folds[0].path.name,
     }
     key = f"{predictor.fingerprint} {settings.save_probabilities} {settings.device}"

@@ -36,6 +36,11 @@ class Fold:
     mirror_axes: tuple[int, ...]
     attachments: dict[str, bytes]
 
+    @property
+    def name(self) -> str:
+        """The fold as -f takes it."""
+        return self.path.parent.name.removeprefix("fold_")
+
     @classmethod
     def open(cls, path: Path) -> Self:
         """Read a checkpoint's facts. Once they are cached, that takes no torch."""
@@ -99,7 +104,7 @@ class Model:
         except KeyError as error:
             raise FBPError(f"The plans.json or dataset.json in {self.folder} lacks {error}.") from None
 
-    @property
+    @cached_property
     def profile(self) -> Profile | None:
         """The kernels that one of our models was trained on."""
         return (
@@ -111,7 +116,7 @@ class Model:
         """The atlas of each fold that has one."""
         return [Atlas.from_bytes(f.attachments[ATLAS_KEY], f.path) for f in self.folds if ATLAS_KEY in f.attachments]
 
-    @property
+    @cached_property
     def postprocessing(self) -> Path | None:
         """The file in which nnU-Net chose postprocessing for this model."""
         return next(iter(sorted(self.folder.glob("**/postprocessing.pkl"))), None)

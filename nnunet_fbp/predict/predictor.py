@@ -10,7 +10,7 @@ from typing import Any
 import SimpleITK as sitk
 
 from atlas import Atlas
-from nnunet_fbp.adaptation import decide, measure, profile
+from nnunet_fbp.adaptation import decide, measure, measured_profile, profile
 from nnunet_fbp.errors import FBPError, naming
 from nnunet_fbp.files import digest
 from nnunet_fbp.kernel.profile import Profile
@@ -83,12 +83,10 @@ class Predictor:
 
     def _reference(self) -> Profile | None:
         if self.settings.reference is not None:
-            reference = profile(self.settings.reference)
-            if self.settings.adapt and not reference.groups:
-                raise FBPError(f"The reference shows no kernel. {'. '.join(reference.describe())}.")
-            if not self.settings.adapt:
-                log.warning("Without --adapt, the reference gives only the model's orientation.")
-            return reference
+            if self.settings.adapt:
+                return measured_profile(self.settings.reference, "The reference")
+            log.warning("Without --adapt, the reference gives only the model's orientation.")
+            return profile(self.settings.reference)
         if self.settings.adapt and self.model.profile is None:
             raise FBPError(
                 "This model does not record its kernel. Give --reference: its training scans, their profile, or soft."

@@ -33,8 +33,8 @@ def write_dicom_seg(labels: sitk.Image, names: Mapping[str, int], series: Series
                 source.setdefault(tag, None)
         number_of = np.zeros(max(names.values()) + 1, np.uint8 if len(names) < 256 else np.uint16)
         number_of[list(names.values())] = range(1, len(names) + 1)
-        planes = []
-        for item in sorted(series.slices, key=lambda item: (series.paths.index(item.path), item.frame)):
+        planes, file_order = [], {file: number for number, file in enumerate(series.paths)}
+        for item in sorted(series.slices, key=lambda item: (file_order[item.path], item.frame)):
             grid = Grid((1, *item.shape), (*item.pixel_mm[::-1], 1.0), item.position_mm, tuple(item.axes.ravel()))
             plane = sitk.Resample(
                 labels,
