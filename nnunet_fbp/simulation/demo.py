@@ -12,7 +12,6 @@ from nnunet_fbp.errors import FBPError
 from nnunet_fbp.evaluation.metrics import dice
 from nnunet_fbp.evaluation.pictures import draw_labels
 from nnunet_fbp.scans.cases import read_labels
-from nnunet_fbp.scans.volumes import write_volume
 from nnunet_fbp.simulation.phantom import LABELS
 from nnunet_fbp.simulation.scanner import Protocol
 from nnunet_fbp.simulation.sites import Workspace, scan_phantom
@@ -52,10 +51,7 @@ def run_demo(folder: Path, epochs: int) -> DemoResult:
         "spacing_mm": [2.0, 2.0, 3.0],
         "seed": 0,
     }
-    dataset = workspace.write_dataset("Dataset001_Demo", soft, LABELS, options)
-    for name, (scan, truth) in sharp.items():
-        write_volume(scan, dataset / "imagesTs" / f"{name}_0000.nii.gz")
-        write_volume(truth, dataset / "labelsTs" / f"{name}.nii.gz")
+    dataset = workspace.write_dataset("Dataset001_Demo", soft, LABELS, options, test=sharp)
 
     outputs = {"without --adapt": folder / "unadapted", "with --adapt": folder / "adapted"}
     predict = (

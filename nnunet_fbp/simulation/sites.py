@@ -43,12 +43,24 @@ class Workspace:
             os.environ | roots | {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])}
         )
 
-    def write_dataset(self, name: str, cases: Mapping[str, Labelled], labels: Mapping[str, int], options: Json) -> Path:
+    def model(self, dataset: str, plans: str = "nnUNetPlans") -> Path:
+        """Return the folder that FBPTrainer trains into."""
+        return self.folder / "results" / dataset / f"FBPTrainer__{plans}__3d_fullres"
+
+    def write_dataset(
+        self,
+        name: str,
+        cases: Mapping[str, Labelled],
+        labels: Mapping[str, int],
+        options: Json,
+        test: Mapping[str, Labelled] | None = None,
+    ) -> Path:
         """Write a dataset of one CT channel, and return its folder."""
         folder = self.folder / "raw" / name
-        for case, (scan, truth) in cases.items():
-            write_volume(scan, folder / "imagesTr" / f"{case}_0000.nii.gz")
-            write_volume(truth, folder / "labelsTr" / f"{case}.nii.gz")
+        for part, members in (("Tr", cases), ("Ts", test or {})):
+            for case, (scan, truth) in members.items():
+                write_volume(scan, folder / f"images{part}" / f"{case}_0000.nii.gz")
+                write_volume(truth, folder / f"labels{part}" / f"{case}.nii.gz")
         description = {
             "channel_names": {"0": "CT"},
             "labels": {"background": 0, **labels},
@@ -57,10 +69,13 @@ class Workspace:
         write_json(description | {"file_ending": ".nii.gz", "fbp": options}, folder / "dataset.json")
         return folder
 
-    def run(self, *command: object) -> None:
-        """Run a command, adding its output to commands.log."""
+    def run(self, *command: object) -> str:
+        """Run a command, and return its output, which is also added to commands.log."""
         log = self.folder / "commands.log"
-        with log.open("a") as file:
-            status = subprocess.run(list(map(str, command)), env=self.environment, stdout=file, stderr=file).returncode
-        if status:
-            raise FBPError(f"{command[0]} failed. Its output is at the end of {log}.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with log.open("a+b") as file:
+            start = file.tell()
+            if subprocess.run(list(map(str, command)), env=self.environment, stdout=file, stderr=file).returncode:
+                raise FBPError(f"{command[0]} failed. Its output is at the end of {log}.")
+            file.seek(start)
+            return file.read().decode(errors="replace")
