@@ -1,6 +1,7 @@
 """The connected pieces of a label map, each with a sample of its points."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import cc3d
@@ -27,6 +28,11 @@ class Piece:
     def mask(self) -> NDArray[np.bool_]:
         """The piece's voxels within its box."""
         return np.asarray(self._numbers == self._number)
+
+    def corners_mm(self, affine: Matrix) -> Matrix:
+        """Return the low and the high corner of the box."""
+        corners = moved(affine, np.array(list(product(*((side.start, side.stop) for side in self.box[::-1])))) - 0.5)
+        return np.array([corners.min(0), corners.max(0)])
 
 
 def find_pieces(labels: NDArray[Any], affine: Matrix) -> list[Piece]:

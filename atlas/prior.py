@@ -37,11 +37,19 @@ Confidence = Callable[[Piece], float]
 
 @dataclass
 class Review:
-    """What was changed, in ml by label name, and what deserves a look."""
+    """What was changed, by label name, and what deserves a look. `removed` holds (name, ml, two corners in mm)."""
 
-    removed_ml: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    removed: list[tuple[str, float, Matrix]] = field(default_factory=list)
     relabelled_ml: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     flags: list[str] = field(default_factory=list)
+
+    @property
+    def removed_ml(self) -> dict[str, float]:
+        """The volume removed of each label."""
+        totals: dict[str, float] = defaultdict(float)
+        for name, volume_ml, _ in self.removed:
+            totals[name] += volume_ml
+        return totals
 
 
 @dataclass(frozen=True)
@@ -103,7 +111,7 @@ class Prior:
                 flag = f"{organ.name} ({volume_ml:.0f} ml) is out of its usual place, and was kept as the only one"
                 review.flags += [flag] * (flag not in review.flags)
             for piece in rest:
-                review.removed_ml[organ.name] += piece.volume_ml
+                review.removed.append((organ.name, piece.volume_ml, piece.corners_mm(affine)))
                 labels[piece.box][piece.mask] = 0
             strays += rest
         for piece, value in [(piece, _enclosing(piece, labels)) for piece in strays]:

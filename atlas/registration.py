@@ -38,15 +38,16 @@ def register(body: Body, template: sitk.Image) -> Registration:
         return Registration(np.eye(4), 0.0, f"the scan shows less than {_LEAST_LENGTH_MM:g} mm of a body")
     shades, target = _smoothed(body.shades), _smoothed(template)
     starts = search_height(shades, body.seen, target)
+    centre, used = _section(shades)[0], _used(body)
     matrices = [
-        _refined(shades, body, target, start)
+        _refined(shades, used, centre, target, start)
         for start, misfit in starts
         if misfit <= _CLOSE_RIVAL * starts[0][1] + 0.01
     ]
     fits = sorted(
-        ((_correlation(shades, body, target, matrix), matrix) for matrix in matrices), key=lambda fit: -fit[0]
+        ((_correlation(shades, used, target, matrix), matrix) for matrix in matrices), key=lambda fit: -fit[0]
     )
-    (correlation, matrix), centre = fits[0], _section(shades)[0]
+    correlation, matrix = fits[0]
     scales = np.linalg.svd(matrix[:3, :3], compute_uv=False)
     doubt = None
     if correlation < _LEAST_CORRELATION:
@@ -118,18 +119,18 @@ def _used(body: Body) -> NDArray[np.bool_]:
     return np.asarray((near > 0) & (sitk.GetArrayViewFromImage(body.seen) > 0))
 
 
-def _correlation(shades: sitk.Image, body: Body, template: sitk.Image, matrix: Matrix) -> float:
+def _correlation(shades: sitk.Image, used: NDArray[np.bool_], template: sitk.Image, matrix: Matrix) -> float:
     values = pulled(template, shades, matrix, outside=np.nan)
-    shared = np.isfinite(values) & _used(body)
+    shared = np.isfinite(values) & used
     a, b = values[shared], sitk.GetArrayViewFromImage(shades)[shared]
     return float(np.corrcoef(a, b)[0, 1]) if len(a) > 1 and a.std() > 0 and b.std() > 0 else 0.0
 
 
-def _refined(shades: sitk.Image, body: Body, template: sitk.Image, start: Matrix) -> Matrix:
-    centre, _ = _section(shades)
+def _refined(
+    shades: sitk.Image, used: NDArray[np.bool_], centre: Matrix, template: sitk.Image, start: Matrix
+) -> Matrix:
     shift = moved(start, centre) - centre
     transform = sitk.AffineTransform(start[:3, :3].ravel().tolist(), shift.tolist(), centre.tolist())
-    used = _used(body)
     method = sitk.ImageRegistrationMethod()
     method.SetNumberOfWorkUnits(1)  # Sums then run in one order on every machine.
     method.SetMetricAsMeanSquares()

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from nnunet_fbp.adaptation import compare as compare
     from nnunet_fbp.adaptation import profile as profile
     from nnunet_fbp.errors import FBPError as FBPError
+    from nnunet_fbp.evaluation.report import report as report
+    from nnunet_fbp.evaluation.scoring import evaluate as evaluate
     from nnunet_fbp.kernel.profile import Profile as Profile
     from nnunet_fbp.predict.predictor import Predictor as Predictor
 
@@ -18,7 +20,9 @@ _HOMES = {
     "Profile": "kernel.profile",
     "adapt": "adaptation",
     "compare": "adaptation",
+    "evaluate": "evaluation.scoring",
     "profile": "adaptation",
+    "report": "evaluation.report",
 }
 __all__ = list(_HOMES)
 

@@ -1,12 +1,10 @@
-"""Profile, compare and adapt: the kernel methods on images, files and folders."""
+"""Profile, compare and adapt: the kernel methods on images."""
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import SimpleITK as sitk
 
 from nnunet_fbp.batch import Failures
@@ -17,10 +15,9 @@ from nnunet_fbp.kernel.fit import Fit, fit_filter
 from nnunet_fbp.kernel.measure import Kernel, measure_kernel
 from nnunet_fbp.kernel.profile import IN_RANGE, Measurement, Profile
 from nnunet_fbp.kernel.stack import Stack
-from nnunet_fbp.scans.cases import Case, check_channel, check_no_overwrite, find_cases
+from nnunet_fbp.scans.cases import Case, check_channel, find_cases
 from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.scans.scan import KERNEL_NAME_TAG
-from nnunet_fbp.scans.volumes import ending_of, write_volume
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +31,17 @@ def stack_of(scan: sitk.Image) -> Stack:
     return Stack.of(*Grid.of(scan).in_lps(sitk.GetArrayViewFromImage(scan)))
 
 
-def measure(scan: sitk.Image) -> Measurement:
+def measure(scan: sitk.Image, air_voxels: int | None = None) -> Measurement:
     """Measure the kernel of one checked scan."""
     stack = stack_of(scan)
     name = scan.GetMetaData(KERNEL_NAME_TAG).strip()[:64] if scan.HasMetaDataKey(KERNEL_NAME_TAG) else ""
-    return Measurement(measure_kernel(stack), stack.thickness_mm, Grid.of(scan).orientation, name or None)
+    kernel = measure_kernel(stack, air_voxels=air_voxels)
+    return Measurement(kernel, stack.thickness_mm, Grid.of(scan).orientation, name or None)
 
 
-def measure_cases(cases: Sequence[Case], failures: Failures) -> dict[Case, Measurement]:
+def measure_cases(cases: Sequence[Case], failures: Failures, air_voxels: int | None = None) -> dict[Case, Measurement]:
     """Measure each case that can be read."""
-    return failures.each(cases, "Measuring kernels", lambda case: measure(case.read()[0].image))
+    return failures.each(cases, "Measuring kernels", lambda case: measure(case.read()[0].image, air_voxels))
 
 
 def profile(scans: Reference, failures: Failures | None = None, *, series: Sequence[str] = ()) -> Profile:
@@ -77,16 +75,6 @@ def names_profile(reference: Path | str) -> bool:
     return reference == "soft" or Path(reference).suffix.lower() == ".json"
 
 
-def example_scan(scans: Path | str, measured: Profile) -> sitk.Image | None:
-    """Return a scan of the largest group among `scans`, or None if they are a profile."""
-    for case in [] if names_profile(scans) else find_cases(scans):
-        with suppress(FBPError):
-            scan = case.read()[0].image
-            if measured.pooled(measure(scan)) == measured.groups[0].kernel:
-                return scan
-    return None
-
-
 def measured_profile(scans: Reference, role: str) -> Profile:
     """Return `profile(scans)`, refusing one without a kernel."""
     result = profile(scans)
@@ -117,9 +105,9 @@ def adapt(scan: sitk.Image, reference: Reference, *, gaussian: bool = False) -> 
 def filter_scan(scan: sitk.Image, kernel_filter: KernelFilter) -> sitk.Image:
     """Return the scan filtered in its acquisition plane, on its own grid."""
     grid, stack = Grid.of(scan), stack_of(scan)
-    result = np.empty(grid.shape_zyx, stack.slices.dtype)
-    apply_filter(stack, kernel_filter, Stack.of(*grid.in_lps(result)).slices)
-    return grid.image(result)
+    result, voxels = grid.blank(stack.slices.dtype)
+    apply_filter(stack, kernel_filter, Stack.of(*grid.in_lps(voxels)).slices)
+    return result
 
 
 @dataclass(frozen=True)
@@ -180,47 +168,6 @@ def decide(
         if not thinnest / _THICKNESS_SLACK <= thickness <= thickest * _THICKNESS_SLACK:
             flags += (f"its {thickness:.3g} mm slices are outside the reference's {thinnest:.3g} to {thickest:.3g} mm",)
     return Decision(measurement, fit, flags)
-
-
-def adapt_files(
-    scans: Path,
-    reference: Reference,
-    output: Path,
-    failures: Failures,
-    *,
-    gaussian: bool = False,
-    series: Sequence[str] = (),
-) -> list[str]:
-    """Adapt a file or folder into `output`, pooling the fit within each group. Return a line for each."""
-    cases = find_cases(scans, series=series, exclude=output)
-    paths = output_paths(cases, output)
-    if isinstance(reference, Path | str) and not names_profile(reference):
-        check_no_overwrite(find_cases(reference, exclude=output), paths.values())
-    target = measured_profile(reference, "The reference")
-    # One scan is its own group, and need not be read twice.
-    measurements = measure_cases(cases, failures) if len(cases) > 1 else {}
-    cohort = Profile.of(list(measurements.values())) if measurements else None
-
-    def adapt_case(case: Case) -> Decision:
-        [scan] = case.read()
-        decision = decide(measurements.get(case) or measure(scan.image), target, cohort=cohort, gaussian=gaussian)
-        write_volume(decision.apply(scan.image), paths[case], scan.nifti_header)
-        return decision
-
-    done = failures.each([case for case in cases if case.name not in failures], "Adapting", adapt_case)
-    return [f"{case.sources[0]} -> {paths[case]}: {decision.describe()}" for case, decision in done.items()]
-
-
-def output_paths(cases: Sequence[Case], output: Path) -> dict[Case, Path]:
-    """Return where each case's image goes: into the folder `output`, or to that file if it names one."""
-    if not ending_of(output):
-        paths = {case: output / case.file_name for case in cases}
-    elif len(cases) == 1:
-        paths = {cases[0]: output}
-    else:
-        raise FBPError(f"There are {len(cases)} scans, so {output} must be a folder.")
-    check_no_overwrite(cases, paths.values())
-    return paths
 
 
 def _checked(scan: sitk.Image) -> sitk.Image:

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from atlas import Atlas, Prior, build_atlas
-from nnunet_fbp.adaptation import output_paths
 from nnunet_fbp.batch import Failures, progress
 from nnunet_fbp.datasets import Dataset
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import Json
-from nnunet_fbp.predict.pipeline import prior_record
-from nnunet_fbp.scans.cases import Case, check_no_overwrite, find_cases, read_labels
+from nnunet_fbp.predict.record import prior_entry
+from nnunet_fbp.scans.cases import Case, find_cases, output_paths, read_labels
 from nnunet_fbp.scans.volumes import write_volume
 
 
@@ -30,8 +29,7 @@ def apply_atlas(
     by_name = {case.name: case for case in scan_cases}
     if len(scan_cases) == 1 and labels.is_file():
         by_name[label_cases[0].name] = scan_cases[0]
-    paths = output_paths(label_cases, output)
-    check_no_overwrite(scan_cases, paths.values())
+    paths = output_paths(label_cases, output, scan_cases)
 
     def review(case: Case) -> Json:
         if case.name not in by_name:
@@ -41,6 +39,6 @@ def apply_atlas(
         prior = Prior.of(scan.image, atlases)
         result, changes = prior.review(given.image)
         write_volume(result, paths[case], given.nifti_header)
-        return prior_record(prior, changes) | {"flags": changes.flags}
+        return prior_entry(prior, changes) | {"flags": changes.flags}
 
     return {case.name: entry for case, entry in failures.each(label_cases, "Applying the atlas", review).items()}

@@ -41,6 +41,11 @@ class Dataset:
         names = self.description.get("channel_names") or self.description.get("modality", {})
         return [number for number, name in enumerate(names.values()) if name.casefold() == "ct"]
 
+    @property
+    def channel_count(self) -> int:
+        """The number of files that make up a scan."""
+        return len(next(iter(self.cases)).sources)
+
     @cached_property
     def cases(self) -> dict[Case, Path]:
         """Each training case, with the file of its labels."""

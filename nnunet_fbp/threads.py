@@ -21,10 +21,13 @@ def cpu_count() -> int:
 _libraries = cache(ThreadpoolController)
 
 
-def thread_imap(function: Callable[[A], B], items: Iterable[A], most: int | None = None) -> Iterator[B]:
-    """Yield the results in order, from `most` threads or one a core. An error or Ctrl-C cancels what has not begun."""
+def thread_imap(function: Callable[[A], B], items: Iterable[A], limit: int | None = None) -> Iterator[B]:
+    """Yield the results in order, from a thread a core or `limit`. An error or Ctrl-C cancels what has not begun."""
     # BLAS would start a thread a core within each of these.
-    with _libraries().limit(limits=1, user_api="blas"), ThreadPoolExecutor(most or cpu_count()) as pool:
+    with (
+        _libraries().limit(limits=1, user_api="blas"),
+        ThreadPoolExecutor(min(cpu_count(), limit or cpu_count())) as pool,
+    ):
         yield from pool.map(function, items)
 
 

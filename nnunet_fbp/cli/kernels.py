@@ -28,6 +28,7 @@ def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
         "-o", dest="output", type=Path, required=True, metavar="OUT", help="a folder, or for one scan a file"
     )
     add_filter_option(adapt)
+    adapt.add_argument("--air-voxels", type=int, metavar="N", help="measure at most this much noise in each scan")
     for command in (profile, compare, adapt):
         add_series_option(command)
 
@@ -49,7 +50,8 @@ def _profile(args: Namespace) -> None:
 
 def _compare(args: Namespace) -> None:
     """Tell which filter turns A's kernel into B's."""
-    from nnunet_fbp.adaptation import compare, example_scan, profile
+    from nnunet_fbp.adaptation import compare, profile
+    from nnunet_fbp.adapting_files import example_scan
     from nnunet_fbp.batch import Failures
 
     failures = Failures()
@@ -69,17 +71,19 @@ def _compare(args: Namespace) -> None:
     if args.plot:
         from nnunet_fbp.evaluation.kernel_picture import draw_comparison
 
-        draw_comparison(a, b, fit, (example_scan(args.a, a), example_scan(args.b, b)), args.plot)
+        draw_comparison(
+            a, b, fit, (example_scan(args.a, a, args.series), example_scan(args.b, b, args.series)), args.plot
+        )
     failures.check()
 
 
 def _adapt(args: Namespace) -> None:
     """Filter scans toward another kernel."""
-    from nnunet_fbp.adaptation import adapt_files
+    from nnunet_fbp.adapting_files import adapt_files
     from nnunet_fbp.batch import Failures
 
     failures = Failures()
-    gaussian = args.filter == "gaussian"
-    for line in adapt_files(args.scans, args.reference, args.output, failures, gaussian=gaussian, series=args.series):
+    options = {"gaussian": args.filter == "gaussian", "series": args.series, "air_voxels": args.air_voxels}
+    for line in adapt_files(args.scans, args.reference, args.output, failures, **options):
         print(line)
     failures.check()

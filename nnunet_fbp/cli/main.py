@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from nnunet_fbp.cli import anatomy, kernels
+from nnunet_fbp.cli import anatomy, evaluation, kernels
 from nnunet_fbp.cli.common import MODEL_HELP, add_command, run
 
 
@@ -19,11 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     demo.add_argument("--epochs", type=int, default=24, help="of 50 steps each (default: %(default)s)")
     kernels.add_commands(commands)
     anatomy.add_commands(commands)
-    evaluate = add_command(commands, "evaluate", _evaluate)
-    evaluate.add_argument("labels", type=Path, metavar="LABELS", help="true labels, or other predictions to agree with")
-    evaluate.add_argument("predictions", type=Path, nargs="+", metavar="PREDICTIONS", help="a folder for each method")
-    evaluate.add_argument("-o", dest="output", type=Path, required=True, metavar="OUT", help="a folder for the tables")
-    evaluate.add_argument("--tolerance-mm", type=float, default=2.0, help="of the surface Dice (default: %(default)s)")
+    evaluation.add_commands(commands)
     export = add_command(commands, "export", _export)
     export.add_argument("-m", dest="model", required=True, help=MODEL_HELP)
     export.add_argument("-o", dest="output", type=Path, required=True, metavar="FOLDER", help="a new folder")
@@ -41,18 +37,6 @@ def _demo(args: Namespace) -> None:
         print(f"{organ:18}", *(f"{column[organ]:16.3f}" for column in columns))
     print(f"{'mean':18}", *(f"{sum(column.values()) / len(column):16.3f}" for column in columns))
     print(f"Overlay: {result.picture}")
-
-
-def _evaluate(args: Namespace) -> None:
-    """Score predictions against labels, and test the differences between methods."""
-    from nnunet_fbp.batch import Failures
-    from nnunet_fbp.evaluation.scoring import evaluate
-
-    failures = Failures()
-    result = evaluate(args.labels, args.predictions, failures, tolerance_mm=args.tolerance_mm)
-    result.save(args.output)
-    print(*result.describe(), sep="\n")
-    failures.check()
 
 
 def _export(args: Namespace) -> None:

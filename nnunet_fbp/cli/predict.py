@@ -81,6 +81,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add_series_option(group)
     add("--dicom-seg", action="store_true", help="also write a DICOM-SEG for each DICOM series")
     add("--save_probabilities", action="store_true", help="also write the files that nnUNetv2_ensemble takes")
+    add("--report", action="store_true", help="also write report.html, which shows every scan")
     add("--dry-run", action="store_true", help="list the cases, kernel groups and refusals, and stop")
     add("--continue_prediction", action="store_true", help="do only what is missing")
     add("-num_parts", type=int, default=1, help="split the cases between this many runs")
@@ -143,4 +144,8 @@ def _predict(args: Namespace) -> None:
     else:
         outcomes = predict_folder(predictor, job, failures)
         print(f"{len(outcomes) - len(failures)} of {len(outcomes)} scans are labelled in {args.o}.")
+        if args.report and len(outcomes) > len(failures):
+            from nnunet_fbp.evaluation.report import report
+
+            print(f"Report: {report(args.o)}")
     failures.check()

@@ -1,18 +1,26 @@
-"""The picture of a comparison: both spectra, the filter, and a crop before and after."""
+"""Pictures of kernels: a comparison of two, and a cohort against a model."""
 
+import io
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
+from PIL import Image
 from scipy import ndimage
 
 from nnunet_fbp.adaptation import stack_of
 from nnunet_fbp.evaluation.pictures import save_figure
+from nnunet_fbp.evaluation.thumbnails import data_uri
 from nnunet_fbp.kernel.filtering import FILTER_FREQUENCIES, KernelFilter, apply_filter
 from nnunet_fbp.kernel.fit import Fit
-from nnunet_fbp.kernel.profile import Profile
+from nnunet_fbp.kernel.measure import Kernel
+from nnunet_fbp.kernel.profile import Measurement, Profile
 from nnunet_fbp.kernel.spectrum import FREQUENCIES
 from nnunet_fbp.kernel.stack import Stack
 
@@ -40,13 +48,7 @@ def draw_comparison(
                 2 * error * amplitude,
                 label=f"{name}, in {kernel.source}",
             )
-    spectra.set(
-        title="Noise spectrum, without its level",
-        xlabel=_FREQUENCY,
-        ylabel="relative amplitude",
-        xlim=(0, 0.9),
-        ylim=0,
-    )
+    _label_spectra(spectra)
     if spectra.containers:
         spectra.legend()
     gains.plot(
@@ -71,6 +73,38 @@ def draw_comparison(
         axes.imshow(crop, cmap="gray", vmin=-200, vmax=300, interpolation="nearest")
         axes.set(title=title, xticks=[], yticks=[])
     save_figure(figure, path)
+
+
+def cohort_picture(cohort: Sequence[Measurement], model: Profile | None, sigmas_mm: Sequence[float]) -> str | None:
+    """Return, for a page, each scan's spectrum with the model's, and the filters that would take them there."""
+
+    def curves(kernels: Sequence[Kernel | str]) -> list[NDArray[np.float64]]:
+        spectra = [kernel.spectrum for kernel in kernels if isinstance(kernel, Kernel) and kernel.spectrum]
+        return [np.column_stack([FREQUENCIES[: len(s.error)], np.exp(s.log_amplitude)]) for s in spectra]
+
+    if not (scans := curves([measurement.kernel for measurement in cohort])):
+        return None
+    figure = Figure((10, 3.2), dpi=150, layout="constrained")
+    spectra, sizes = figure.subplots(1, 2)
+    spectra.add_collection(LineCollection(scans, color="C0", alpha=max(0.08, len(scans) ** -0.3), label="each scan"))
+    if own := curves([group.kernel for group in model.groups] if model else []):
+        spectra.add_collection(LineCollection(own, color="black", linewidth=2.5, label="the model"))
+    spectra.autoscale()
+    _label_spectra(spectra)
+    spectra.legend()
+    reach = 0.1 * np.ceil(10 * np.abs([1, *sigmas_mm]).max()) + 0.15
+    sizes.hist(sigmas_mm, np.arange(-reach, reach + 0.05, 0.1))
+    sizes.axvline(0, color="black", linewidth=2.5)
+    sizes.set(title="Distance from the model's kernel", xlabel="← softer      σ (mm)      sharper →", ylabel="scans")
+    sizes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    sizes.set_visible(bool(sigmas_mm))
+    figure.savefig(buffer := io.BytesIO(), format="png")
+    return data_uri(Image.open(buffer), "png")
+
+
+def _label_spectra(axes: Axes) -> None:
+    axes.set(title="Noise spectrum, without its level", xlabel=_FREQUENCY, ylabel="relative amplitude")
+    axes.set(xlim=(0, 0.9), ylim=0)
 
 
 def _crop(scan: sitk.Image, kernel_filter: KernelFilter | None) -> NDArray[np.float32]:

@@ -18,8 +18,23 @@ def dice(a: Mask, b: Mask) -> float:
 def surface_distances_mm(a: Mask, b: Mask, spacing_zyx_mm: tuple[float, ...]) -> list[NDArray[np.float64]]:
     """Return for each of two masks, neither empty, how far each of its border voxels is from the other's border."""
     [box] = ndimage.find_objects((a | b).view(np.uint8))
-    first, second = (np.argwhere(m[box] & ~ndimage.binary_erosion(m[box])) * spacing_zyx_mm for m in (a, b))
-    return [KDTree(other).query(own)[0] for own, other in ((first, second), (second, first))]
+    borders = _border(a[box]), _border(b[box])
+    distances = []
+    for own, other in (borders, borders[::-1]):
+        apart, targets = (np.transpose(np.nonzero(mask)) * spacing_zyx_mm for mask in (own & ~other, other))
+        tree = KDTree(targets, balanced_tree=False, compact_nodes=False)
+        distances.append(np.concatenate([tree.query(apart)[0], np.zeros(np.count_nonzero(own) - len(apart))]))
+    return distances
+
+
+def _border(mask: Mask) -> Mask:
+    """Return the voxels of a mask that have a face on its outside. This is far faster than SciPy's erosion."""
+    padded, inner = np.pad(mask, 1), [slice(1, -1)] * 3
+    enclosed = mask.copy()
+    for axis in range(3):
+        for side in (slice(None, -2), slice(2, None)):
+            enclosed &= padded[*inner[:axis], side, *inner[axis + 1 :]]
+    return mask & ~enclosed
 
 
 def compare_masks(found: Mask, truth: Mask, spacing_zyx_mm: tuple[float, ...], tolerance_mm: float) -> dict[str, float]:

@@ -8,7 +8,7 @@ import numpy as np
 import SimpleITK as sitk
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
+from matplotlib.colors import ListedColormap, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from numpy.typing import NDArray
@@ -32,9 +32,21 @@ def save_figure(figure: Figure, path: Path) -> None:
         figure.savefig(partial, dpi=110)
 
 
+def colour_of(value: int) -> tuple[float, float, float]:
+    """Return the colour of a label value. Greys are left to the scan."""
+    shades = [shade for shade in (*range(0, 20, 2), *range(1, 20, 2)) if shade not in (14, 15)]
+    return to_rgb(colormaps["tab20"](shades[(value - 1) % len(shades)]))
+
+
 def _colours(names: list[str]) -> dict[str, Any]:
-    palette = [colormaps["tab20"](i) for i in (*range(0, 20, 2), *range(1, 20, 2)) if i not in (14, 15)]
-    return {name: palette[i % len(palette)] for i, name in enumerate(names)}
+    return {name: colour_of(value) for value, name in enumerate(names, start=1)}
+
+
+def busiest_plane(labels: NDArray[Any], axis: int) -> int:
+    """Return the plane across an axis that shows most organs, or the middle one if there are none."""
+    planes = np.moveaxis(labels, axis, 0)
+    shown = [np.sqrt(np.bincount(plane.ravel())[1:]).sum() for plane in planes]
+    return int(np.argmax(shown)) if any(shown) else len(planes) // 2
 
 
 def _legend(figure: Figure, colours: Mapping[str, Any]) -> None:
@@ -70,8 +82,7 @@ def draw_labels(scan: sitk.Image, results: Mapping[str, sitk.Image], names: Mapp
     size = max(3.2 * len(maps), 7), 3.2 * sum(heights) / hu.shape[2] + 1
     figure = Figure(size, layout="constrained")
     for axis, row in enumerate(figure.subplots(2, len(maps), squeeze=False, height_ratios=heights)):
-        others = tuple(np.delete(range(3), axis))
-        index = int(np.argmax(sum(np.sqrt((maps[0] == value).sum(others)) for value in names.values())))
+        index = busiest_plane(maps[0], axis)
         for axes, title, labels in zip(row, results, maps, strict=True):
             _show(axes, hu.take(index, axis), grid, axis, cmap="gray", vmin=_WINDOW_HU[0], vmax=_WINDOW_HU[1])
             _show(axes, table[labels.take(index, axis)], grid, axis, interpolation="nearest")

@@ -2,33 +2,55 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
-from nnunet_fbp.batch import Failures
+from nnunet_fbp.batch import Failures, explain, progress
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.evaluation.metrics import METRICS, compare_masks
+from nnunet_fbp.evaluation.runs import Run, description_of
 from nnunet_fbp.evaluation.statistics import mean_with_interval
 from nnunet_fbp.files import Json, read_json, write_csv, write_json
 from nnunet_fbp.predict.configuration import Labels
-from nnunet_fbp.scans.cases import Case, find_cases, read_labels
+from nnunet_fbp.threads import thread_imap
 
+FILE_NAME = "evaluation.json"
+_FORMAT, _VERSION = "nnunet-fbp-evaluation", 1
+_MOST_CASES_IN_MEMORY = 4
 _ALL = "all"
 _STATES = {(True, True): "found", (False, True): "missed", (True, False): "spurious", (False, False): "absent"}
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One row for each method, case and organ."""
+    """One row for each method, case and organ, with where the label maps are and why any case was left out."""
 
     rows: list[Json]
+    labels: Path = Path()
+    methods: dict[str, Path] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, folder: Path | str) -> Self:
+        """Read what `save` wrote."""
+        content = read_json(path := Path(folder, FILE_NAME))
+        if (content.get("format"), content.get("version")) != (_FORMAT, _VERSION):
+            raise FBPError(f"{path} is not an evaluation that this version reads.")
+        rows = [{key: np.nan if value is None else value for key, value in row.items()} for row in content["cases"]]
+        methods = {name: Path(place) for name, place in content["methods"].items()}
+        return cls(rows, Path(content["labels"]), methods, content["failures"])
+
+    def by_organ(self, metric: str, method: str) -> dict[str, dict[str, float]]:
+        """Return one method's values by organ and case."""
+        return {organ: found.get(method, {}) for (organ, name), found in self._columns.items() if name == metric}
 
     @cached_property
     def _columns(self) -> dict[tuple[str, str], dict[str, dict[str, float]]]:
@@ -49,7 +71,7 @@ class Evaluation:
         states = Counter((row["method"], organ, row["state"]) for row in self.rows for organ in (row["organ"], _ALL))
         return [
             {"method": method, "organ": organ, "metric": metric}
-            | {key: value for key, value in mean_with_interval(list(cases.values())).items() if key != "p"}
+            | _bounded_mean(list(cases.values()), np.inf if metric == "hd95_mm" else 1)
             | {state: states[method, organ, state] for state in ("missed", "spurious")}
             for (organ, metric), methods in self._columns.items()
             for method, cases in methods.items()
@@ -75,40 +97,56 @@ class Evaluation:
             if (row["organ"], row["metric"]) == (_ALL, "dice"):
                 yield f"{row['method']} minus {row['minus']}: {row['mean']:+.4f} in mean Dice, p = {row['p']:.2g}"
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path | str) -> None:
         """Write the three tables as CSV, and together as JSON. What is undefined is left empty."""
         tables = {
             name: [{k: None if isinstance(v, float) and np.isnan(v) else v for k, v in row.items()} for row in rows]
             for name, rows in (("cases", self.rows), ("means", self.summary), ("tests", self.tests))
         }
         for name, rows in tables.items():
-            write_csv([*(row.keys() for row in rows[:1]), *(row.values() for row in rows)], folder / f"{name}.csv")
-        write_json({"format": "nnunet-fbp-evaluation", "version": 1, **tables}, folder / "evaluation.json")
+            write_csv([*(row.keys() for row in rows[:1]), *(row.values() for row in rows)], Path(folder, f"{name}.csv"))
+        header = {"format": _FORMAT, "version": _VERSION, "labels": str(self.labels), "failures": self.failures}
+        methods = {name: str(path) for name, path in self.methods.items()}
+        write_json(header | {"methods": methods} | tables, Path(folder, FILE_NAME))
 
 
-def evaluate(labels: Path, predictions: Sequence[Path], failures: Failures, *, tolerance_mm: float = 2.0) -> Evaluation:
-    """Score each method on the cases that all of them have. Two single files are matched whatever their names."""
-    truths = find_cases(labels)
-    resolved = [path.absolute() for path in predictions]
-    root = os.path.commonpath([path.parent for path in resolved])
-    methods = {str(path.relative_to(root)): {case.name: case for case in find_cases(path)} for path in resolved}
-    if labels.is_file() and all(path.is_file() for path in predictions):
-        methods = {method: {truths[0].name: next(iter(cases.values()))} for method, cases in methods.items()}
-    described = [folder / "dataset.json" for folder in (labels, labels.parent, *predictions)]
-    dataset = next((read_json(path) for path in described if path.is_file()), {})
+def _bounded_mean(values: list[float], most: float) -> dict[str, float]:
+    found = mean_with_interval(values)
+    return {"cases": found["cases"]} | {key: float(np.clip(found[key], 0, most)) for key in ("mean", "low", "high")}
+
+
+def evaluate(labels: Path | str, *predictions: Path | str, tolerance_mm: float = 2.0) -> Evaluation:
+    """Score each folder of predictions on the cases that all of them have. `failures` of the result names the rest.
+
+    `labels` may be other predictions, which gives the agreement. Single files are matched whatever their names.
+    """
+    if not (predictions and 0 <= tolerance_mm < np.inf):
+        raise FBPError("Give at least one folder of predictions, and a tolerance of 0 mm or more.")
+    truths, *runs = (Run(Path(os.path.abspath(path))) for path in (labels, *predictions))  # noqa: PTH100
+    root = os.path.commonpath([run.path.parent for run in runs])
+    methods = {str(run.path.relative_to(root)): run for run in runs if run.cases}
+    if len(truths.cases) > 1 and any(run.path.is_file() for run in runs):
+        raise FBPError(f"{labels} holds several label maps, so the predictions must be folders.")
+    dataset, failures = description_of(truths, *runs), Failures()
     organs = Labels.from_dataset(dataset).organs if "labels" in dataset else None
 
-    def score(case: Case) -> list[Json]:
-        truth, rows = read_labels(case.sources[0].paths[0]).image, []
-        for method, cases in methods.items():
-            if case.name not in cases:
-                raise FBPError(f"{method} has no prediction of this name.")
-            found = read_labels(cases[case.name].sources[0].paths[0], truth).image
-            scores = _score(found, truth, organs, dataset.get("labels", {}).get("ignore"), tolerance_mm)
-            rows += [{"method": method, "case": case.name} | row for row in scores]
+    def score(case: str) -> list[Json]:
+        rows = []
+        try:
+            truth = truths.labels(case)
+            for method, run in methods.items():
+                scores = _score(
+                    run.labels(case, truth), truth, organs, dataset.get("labels", {}).get("ignore"), tolerance_mm
+                )
+                rows += [{"method": method, "case": case} | row for row in scores]
+        except Exception as error:
+            failures.add(case, explain(error))
+            return []
         return rows
 
-    return Evaluation([row for rows in failures.each(truths, "Scoring", score).values() for row in rows])
+    scored = progress(thread_imap(score, truths.cases, limit=_MOST_CASES_IN_MEMORY), "Scoring", len(truths.cases))
+    rows = [row for rows in scored for row in rows]
+    return Evaluation(rows, truths.path, {name: run.path for name, run in methods.items()}, failures)
 
 
 def _score(

@@ -8,12 +8,12 @@ from scipy import fft, ndimage
 
 from nnunet_fbp.files import Schema
 from nnunet_fbp.kernel.edge import Edge, measure_edge
-from nnunet_fbp.kernel.patches import Medium, find_patches
+from nnunet_fbp.kernel.patches import Medium, find_patches, patch_side
 from nnunet_fbp.kernel.spectrum import FREQUENCIES, LEAST_POINTS, Spectrum, measure_spectrum
 from nnunet_fbp.kernel.stack import Stack
 
 COARSEST_PIXEL_MM = 1.4  # A 700 mm field of view, the widest made, has pixels of 1.37 mm.
-MOST_PATCHES = 1000
+_MOST_PATCHES = 1000
 _LEAST_PATCHES = 12
 _MUCH_CLIPPING = 0.05
 _TISSUE_TEXTURE = 0.01  # Over frequency, the log amplitude that anatomy may add to the flattest tissue.
@@ -41,8 +41,11 @@ class Kernel(Schema):
         return self.medium or "the skin's edge"
 
 
-def measure_kernel(stack: Stack, *, most_patches: int = MOST_PATCHES) -> Kernel | str:
-    """Return the kernel from air, else from flat tissue, else from the skin; or the reason that none shows."""
+def measure_kernel(stack: Stack, *, air_voxels: int | None = None) -> Kernel | str:
+    """Return the kernel from air, else from flat tissue, else from the skin; or the reason that none shows.
+
+    `air_voxels` limits how much noise is looked at.
+    """
     if not stack.has_square_pixels:
         return "no plane has square pixels, so the scan was resampled or reformatted"
     if stack.pixel_mm[0] > COARSEST_PIXEL_MM:
@@ -52,6 +55,8 @@ def measure_kernel(stack: Stack, *, most_patches: int = MOST_PATCHES) -> Kernel 
     if _was_interpolated(stack):
         return "the scan was resampled after reconstruction, which hides its kernel"
     edge = measure_edge(stack)
+    # A patch is the difference between two slices.
+    most_patches = _MOST_PATCHES if air_voxels is None else air_voxels // (2 * patch_side(stack) ** 2)
     medium: Medium = "air"
     spectrum, clipped_share = _spectrum_of(stack, "air", most_patches)
     if spectrum is None or clipped_share > _MUCH_CLIPPING:
@@ -71,7 +76,7 @@ def _spectrum_of(stack: Stack, medium: Medium, most_patches: int) -> tuple[Spect
     """Return a medium's spectrum and the share of its pixels that were clipped."""
     for subtract in (True, False):  # Copied slices cancel, and leave only the plain patches.
         patches = find_patches(stack, medium, most=most_patches, subtract=subtract)
-        if len(patches.noise) >= min(_LEAST_PATCHES, most_patches):
+        if len(patches.noise) >= np.clip(most_patches, 2, _LEAST_PATCHES):
             return measure_spectrum(patches, stack.pixel_mm[0]), float(patches.clipped_share.mean())
     return None, 0.0
 

@@ -31,18 +31,23 @@ class Patches:
     rounding_variance: float
 
 
+def patch_side(stack: Stack) -> int:
+    """Return the side of a patch in pixels."""
+    return _CELLS * max(2, round(PATCH_MM / stack.pixel_mm[0] / _CELLS))
+
+
 def find_patches(stack: Stack, medium: Medium, *, most: int, subtract: bool) -> Patches:
     """Return the flattest patches of a medium, at most `most`.
 
     With `subtract`, each is the difference between two nearby slices. That removes rings, shading and
     the table, which run along the scan, and leaves the shape of the noise's spectrum as it is.
     """
-    cell = max(2, round(PATCH_MM / stack.pixel_mm[0] / _CELLS))
+    side = patch_side(stack)
+    cell = side // _CELLS
     gap = min(ceil(_PARTNER_MM / stack.thickness_mm), len(stack.slices) - 1) if subtract else 0
     numbers = stack.spread(_SLICES, spare=gap)
     layers = [stack.slices[numbers + offset] for offset in sorted({0, gap})]
-    side = cell * _CELLS
-    if min(stack.slices.shape[1:]) < side:
+    if most < 1 or min(stack.slices.shape[1:]) < side:
         return Patches(np.empty((0, side, side), np.float32), np.empty(0), 0)
 
     low, high = _MEAN_HU[medium]

@@ -17,6 +17,7 @@ from nnunet_fbp.predict.configuration import Configuration
 
 log = logging.getLogger(__name__)
 
+VNET = "nnunet_fbp.vnet.VNet"
 _TRUSTED_PACKAGES = ("torch.nn.", "dynamic_network_architectures.")
 _PLAIN_TRAINERS = ("nnUNetTrainer", "FBPTrainer")
 
@@ -82,7 +83,7 @@ def build_network(checkpoint: Json, configuration: Configuration, plans: Json) -
 
 def _module_class(name: str) -> type[torch.nn.Module]:
     name = name.replace(".architectures.residual_unet.ResidualEncoderUNet", ".architectures.unet.ResidualEncoderUNet")
-    is_trusted = name.startswith(_TRUSTED_PACKAGES)
+    is_trusted = name == VNET or name.startswith(_TRUSTED_PACKAGES)
     found = pydoc.locate(name) if is_trusted and "._" not in name else None
     if not (isinstance(found, type) and issubclass(found, torch.nn.Module)):
         raise FBPError(

@@ -111,7 +111,7 @@ class Configuration:
     @classmethod
     def from_plans(cls, plans: Json, name: str, dataset: Json) -> Self:
         """Read the configuration `name` from the contents of plans.json and dataset.json."""
-        values = _inherited(plans["configurations"], name)
+        values = inherited(plans["configurations"], name)
         if "architecture" not in values:
             from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 
@@ -151,9 +151,10 @@ class Configuration:
         return sorted({value for values in self.labels.members for value in values} - {0})
 
 
-def _inherited(configurations: Json, name: str) -> Json:
+def inherited(configurations: Json, name: str) -> Json:
+    """Return a configuration of the plans with all that it inherits."""
     if name not in configurations:
         raise FBPError(f"The plans have no configuration {name}, only {', '.join(configurations)}.")
     values: Json = configurations[name]
     others = {key: value for key, value in configurations.items() if key != name}
-    return (_inherited(others, values["inherits_from"]) if "inherits_from" in values else {}) | values
+    return (inherited(others, values["inherits_from"]) if "inherits_from" in values else {}) | values

@@ -7,15 +7,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import SimpleITK as sitk
+
 from nnunet_fbp.adaptation import decide, measure
 from nnunet_fbp.batch import Failures, explain, progress
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import Json, digest, read_json, remove_partials, write_csv, write_json
 from nnunet_fbp.kernel.profile import Profile
-from nnunet_fbp.predict.pipeline import Record
 from nnunet_fbp.predict.predictor import Predictor, Prepared
+from nnunet_fbp.predict.record import Record, read_record, record_path
 from nnunet_fbp.predict.stock_files import write_probabilities
 from nnunet_fbp.scans.cases import Case, check_no_overwrite, find_cases, read_labels, warn_once
+from nnunet_fbp.scans.scan import Scan
 from nnunet_fbp.scans.volumes import write_volume
 
 log = logging.getLogger(__name__)
@@ -46,7 +49,9 @@ def predict_folder(predictor: Predictor, job: Job, failures: Failures) -> dict[s
         outcomes |= {case.name: record for case in cases if (record := _finished(predictor, job, case))}
         log.info("%d of %d scans are done already.", len(outcomes), len(cases))
     missing = [case for case in cases if case.name not in outcomes]
-    names = {path.name for case in cases for path in (*_outputs(predictor, job, case), Path(f"{case.name}.json"))}
+    names = {
+        path.name for case in cases for path in (*_outputs(predictor, job, case), record_path(job.output, case.name))
+    }
     remove_partials(job.output, names)
     write_json(predictor.model.dataset, job.output / "dataset.json")
     write_json(predictor.model.plans, job.output / "plans.json")
@@ -72,16 +77,18 @@ def predict_folder(predictor: Predictor, job: Job, failures: Failures) -> dict[s
 
 def predict_cases(predictor: Predictor, job: Job, cases: Sequence[Case]) -> Iterator[tuple[str, Outcome]]:
     """Yield each case's outcome. The next scan is read and prepared while the network runs."""
-    if cases:
-        _ = predictor.pipeline  # A model that cannot be loaded stops the run, and is not blamed on each scan.
     with ThreadPoolExecutor(1) as reader:
-        ahead: deque[Future[tuple[Prepared, object]]] = deque(
-            reader.submit(_prepare, predictor, job, case) for case in cases[:1]
-        )
+        ahead: deque[Future[tuple[Prepared, object]]] = deque()
+
+        def begin(case: Case) -> None:
+            read = reader.submit(_read, predictor, job, case)
+            # The model loads beside the first reading. If it cannot, that stops the run and is not blamed on a scan.
+            _ = predictor.pipeline
+            ahead.append(reader.submit(lambda: _prepare(predictor, *read.result())))
+
         for number, case in enumerate(cases):
-            ahead += [
-                reader.submit(_prepare, predictor, job, following) for following in cases[number + 1 : number + 2]
-            ]
+            for following in cases[number + len(ahead) : number + 2]:
+                begin(following)
             outcome: Outcome
             try:
                 outcome = _complete(predictor, job, case, *ahead.popleft().result())
@@ -115,9 +122,8 @@ def _own_cases(predictor: Predictor, job: Job) -> list[Case]:
         raise FBPError("The results cannot go into the model's own folder.")
     cases = find_cases(job.scans, channels=len(predictor.configuration.channels), series=job.series, exclude=job.output)
     check_no_overwrite(cases, (job.output / case.file_name for case in cases))
-    for path in (job.output / f"{name}.json" for name in ("dataset", *(case.name for case in cases))):
-        if path.exists() and not _is_result(path, predictor):
-            raise FBPError(f"The results would overwrite {path}, which is not one. Choose another folder for them.")
+    if path := next(_foreign_files(predictor, job, cases), None):
+        raise FBPError(f"The results would overwrite {path}, which is not one. Choose another folder for them.")
     if predictor.configuration.orientation is None and len(cases) > 1:
         found = sorted({code for case in cases if not case.fault and (code := case.sources[0].orientation())})
         if len(found) > 1:
@@ -128,15 +134,14 @@ def _own_cases(predictor: Predictor, job: Job) -> list[Case]:
     return cases[job.part :: job.parts]
 
 
-def _is_result(path: Path, predictor: Predictor) -> bool:
-    """Tell a file that a prediction wrote from a user's own, such as a scan's sidecar or a dataset's description."""
-    try:
-        content = read_json(path)
-    except FBPError:
-        return False
-    if path.name == "dataset.json":
-        return content == predictor.model.dataset or path.with_name("plans.json").exists()
-    return content.get("format") == "nnunet-fbp-record"
+def _foreign_files(predictor: Predictor, job: Job, cases: Iterable[Case]) -> Iterator[Path]:
+    """Yield a user's own files where results would go, such as a scan's sidecar or a dataset's description."""
+    path = job.output / "dataset.json"
+    if path.exists() and not path.with_name("plans.json").exists() and read_json(path) != predictor.model.dataset:
+        yield path
+    for case in cases:
+        if (path := record_path(job.output, case.name)).exists() and not read_record(job.output, case.name):
+            yield path
 
 
 def _source_digest(job: Job, case: Case) -> str:
@@ -154,20 +159,18 @@ def _outputs(predictor: Predictor, job: Job, case: Case) -> list[Path]:
 
 def _finished(predictor: Predictor, job: Job, case: Case) -> Json | None:
     """Return a case's record if all its results are there. The record is written last, and vouches for them."""
-    path = job.output / f"{case.name}.json"
-    if not path.exists():
+    if (record := read_record(job.output, case.name)) is None:
         return None
-    record = read_json(path)
     if record.get("fingerprint") != predictor.fingerprint:
         raise FBPError(
-            f"{path} comes from other weights or options, and --continue_prediction would mix the two. "
-            "Use the earlier ones, another folder, or no --continue_prediction."
+            f"{record_path(job.output, case.name)} comes from other weights or options, and --continue_prediction "
+            "would mix the two. Use the earlier ones, another folder, or no --continue_prediction."
         )
     is_whole = all(output.exists() for output in _outputs(predictor, job, case))
     return record if is_whole and record["source_digest"] == _source_digest(job, case) else None
 
 
-def _prepare(predictor: Predictor, job: Job, case: Case) -> tuple[Prepared, object]:
+def _read(predictor: Predictor, job: Job, case: Case) -> tuple[list[Scan], sitk.Image | None, Record]:
     record = Record()
     with record.timing("read"):
         scans = case.read(predictor.ct_channels)
@@ -176,18 +179,25 @@ def _prepare(predictor: Predictor, job: Job, case: Case) -> tuple[Prepared, obje
         )
     record.update(
         case=case.name,
+        input={"path": str(job.scans.absolute()), "series": job.series},
         source=[source.manifest() for source in case.sources],
         source_digest=_source_digest(job, case),
     )
     record.flags += scans[0].notes
+    return scans, previous, record
+
+
+def _prepare(
+    predictor: Predictor, scans: list[Scan], previous: sitk.Image | None, record: Record
+) -> tuple[Prepared, object]:
     return predictor.prepare([scan.image for scan in scans], previous, record), scans[0].nifti_header
 
 
 def _complete(predictor: Predictor, job: Job, case: Case, prepared: Prepared, header: object) -> Json:
     prediction = predictor.complete(prepared)
-    record_path = job.output / f"{case.name}.json"
+    path = record_path(job.output, case.name)
     with prediction.record.timing("write"):
-        record_path.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
         write_volume(prediction.labels, job.output / case.file_name, header)
         if prediction.probabilities is not None:
             write_probabilities(
@@ -200,7 +210,7 @@ def _complete(predictor: Predictor, job: Job, case: Case, prepared: Prepared, he
             assert isinstance(case.sources[0], Series)
             names = predictor.configuration.labels.by_name
             write_dicom_seg(prediction.labels, names, case.sources[0], job.output / f"{case.name}.seg.dcm")
-    write_json(prediction.record, record_path)
+    write_json(prediction.record, path)
     return dict(prediction.record)
 
 

@@ -9,7 +9,8 @@ import SimpleITK as sitk
 from atlas import Atlas
 from localizer import Localizer, OrganBox
 from nnunet_fbp.errors import FBPError
-from nnunet_fbp.predict.engines import Network, load_engine
+from nnunet_fbp.predict.conversion import Network
+from nnunet_fbp.predict.engines import load_engine
 from nnunet_fbp.predict.model import LOCALIZER_KEY, Model
 from nnunet_fbp.predict.regions import box_name
 from nnunet_fbp.predict.settings import Settings

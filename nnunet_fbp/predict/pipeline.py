@@ -1,51 +1,31 @@
 """From the network's input to labels: survey, segment, prior and export."""
 
-import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import product
 
 import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
 
 from atlas import Atlas, Body, Prior, Review
-from atlas.space import moved
-from localizer import OrganBox
 from nnunet_fbp.errors import FBPError
-from nnunet_fbp.files import Json
 from nnunet_fbp.predict.boxes import whole
 from nnunet_fbp.predict.configuration import Configuration
-from nnunet_fbp.predict.export import export_labels, export_probabilities
+from nnunet_fbp.predict.ensemble import Ensemble
+from nnunet_fbp.predict.export import export_labels, export_probabilities, label_counts
 from nnunet_fbp.predict.frame import Frame
 from nnunet_fbp.predict.locating import Locate
+from nnunet_fbp.predict.record import Record, box_entry, prior_entry
 from nnunet_fbp.predict.regions import Place, Search
 from nnunet_fbp.predict.resample import Floats
 from nnunet_fbp.predict.scores import DEPTH, Coding, Scores
-from nnunet_fbp.predict.segment import Ensemble, Segmentation
+from nnunet_fbp.predict.segment import Segmentation
 from nnunet_fbp.predict.settings import Settings
 from nnunet_fbp.predict.tiling import Lattice
 from nnunet_fbp.scans.grid import Grid
 
 _REVIEWS = 3  # A runner-up may be a stray too.
-
-
-class Record(dict[str, object]):
-    """What was measured and done for one scan."""
-
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
-        self.flags: list[str] = []
-        super().__init__(format="nnunet-fbp-record", version=1, flags=self.flags, seconds=self.seconds)
-
-    @contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
-        """Add the time of a block to a stage's."""
-        start = time.perf_counter()
-        yield
-        self.seconds[stage] = round(self.seconds.get(stage, 0) + time.perf_counter() - start, 3)
 
 
 @dataclass(frozen=True)
@@ -89,13 +69,14 @@ class Pipeline:
         body = Body.of(scan)
         prior = Prior.of(body, self.atlases) if self.atlases else None
         if prior and settings.prior:
-            record["prior"] = prior_record(prior)
+            record["prior"] = prior_entry(prior)
             record.flags += [f"the prior stepped aside, as {prior.doubt}"] if prior.doubt else []
+        record["typical_ml"] = {organ.name: organ.typical_ml for atlas in self.atlases for organ in atlas.organs}
         search = None
         if settings.crop and sitk.GetArrayViewFromImage(body.mask).any():
             boxes = self.locate(scan) if self.locate else {}
             search = Search.plan(organs, body, prior, boxes)
-            record["boxes"] = {name: _in_patient(box, grid).as_json() for name, box in boxes.items()}
+            record["boxes"] = {n: box_entry(b.corners_mm, grid.from_upright, b.confidence) for n, b in boxes.items()}
         return Survey(prior if prior and settings.prior and not prior.doubt else None, search)
 
     def segment(self, data: Floats, frame: Frame, search: Search | None, record: Record) -> Scores:
@@ -112,7 +93,6 @@ class Pipeline:
             self.ensemble,
             Lattice.around(extent or whole(frame.shape), frame.shape, tile_shape, settings.step),
             Coding(self.configuration.labels, None if settings.exact else DEPTH),
-            is_2d=len(self.configuration.patch_size) == 2,
             show_progress=settings.show_progress,
         )
         searched: dict[str, list[str]] = {name: [] if search else ["the whole scan"] for name in organs}
@@ -148,16 +128,17 @@ class Pipeline:
             labels = scores.labels()
             if prior:
                 review = _apply_prior(prior, scores, labels, frame)
-                record["prior"] = prior_record(prior, review)
+                record["prior"] = prior_entry(prior, review, frame.grid.from_upright)
                 record.flags += review.flags
         with record.timing("export"):
-            array = export_labels(scores, labels, frame)
             organs = chosen_organs(self.configuration, self.settings)
-            if self.settings.organs:
-                array[~np.isin(array, [value for values in organs.values() for value in values])] = 0
-            record["volumes_ml"] = _volumes_ml(array, organs, frame.grid.voxel_ml)
+            chosen = [value for values in organs.values() for value in values]
+            image = export_labels(
+                scores, labels, frame, chosen if self.settings.organs else scores.coding.labels.values
+            )
+            record["volumes_ml"] = _volumes_ml(sitk.GetArrayViewFromImage(image), organs, frame.grid.voxel_ml)
             probabilities = export_probabilities(scores, frame) if self.settings.save_probabilities else None
-            return Prediction(frame.grid.image(array), record, frame, probabilities)
+            return Prediction(image, record, frame, probabilities)
 
 
 def chosen_organs(configuration: Configuration, settings: Settings) -> dict[str, tuple[int, ...]]:
@@ -168,36 +149,16 @@ def chosen_organs(configuration: Configuration, settings: Settings) -> dict[str,
     return {name: values for name, values in organs.items() if name in (settings.organs or organs)}
 
 
-def prior_record(prior: Prior, review: Review | None = None) -> Json:
-    """Return the part of a record that tells what the prior did."""
-    entry: Json = {
-        "applied": not prior.doubt,
-        "correlation": [round(r.correlation, 3) for r in prior.registrations],
-    }
-    if prior.doubt:
-        return entry | {"reason": prior.doubt}
-    changes = {"removed_ml": review.removed_ml, "relabelled_ml": review.relabelled_ml} if review else {}
-    return entry | {key: {name: round(ml, 3) for name, ml in by_name.items()} for key, by_name in changes.items()}
-
-
-def _in_patient(box: OrganBox, grid: Grid) -> OrganBox:
-    corners = np.array(list(product(*box.corners_mm.T)))
-    return OrganBox.around(moved(grid.affine @ np.linalg.inv(grid.upright.affine), corners), box.confidence)
-
-
 def _apply_prior(prior: Prior, scores: Scores, labels: NDArray[np.integer], frame: Frame) -> Review:
-    review, affine = Review(), frame.upright_grid.affine
+    review, affine, before = Review(), frame.upright_grid.affine, np.empty_like(labels)
     for _ in range(_REVIEWS):
-        before = labels.copy()
+        np.copyto(before, labels)
         prior.review_array(labels, affine, review, lambda piece: scores.confidence(piece.box, piece.mask, piece.value))
-        verdict = labels.copy()
-        scores.revise(before, labels)
-        if np.array_equal(labels, verdict):
+        if not scores.revise(before, labels):
             break
     return review
 
 
 def _volumes_ml(array: NDArray[np.integer], organs: Mapping[str, tuple[int, ...]], voxel_ml: float) -> dict[str, float]:
-    size = max(max(values) for values in organs.values()) + 1
-    counts = sum((np.bincount(plane[plane > 0], minlength=size)[:size] for plane in array), np.zeros(size, int))
+    counts = label_counts(array)
     return {name: round(float(counts[list(values)].sum() * voxel_ml), 2) for name, values in organs.items()}

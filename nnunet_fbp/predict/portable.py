@@ -8,7 +8,7 @@ import torch
 
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import write_json
-from nnunet_fbp.predict.checkpoint import read_checkpoint
+from nnunet_fbp.predict.checkpoint import VNET, read_checkpoint
 from nnunet_fbp.predict.model import Model
 
 LOST = (
@@ -23,6 +23,8 @@ def export_model(model: Model, folder: Path) -> None:
     """Write a model folder that names only nnU-Net's own classes."""
     if model.profile is None:
         raise FBPError(f"{model.folder} was not trained by FBPTrainer, and needs no export.")
+    if model.configuration.architecture["network_class_name"] == VNET:
+        raise FBPError(f"{model.folder} is a V-Net, which plain nnU-Net does not have.")
     if folder.exists() and any(folder.iterdir()):
         raise FBPError(f"{folder} is not empty.")
     plans = deepcopy({key: value for key, value in model.plans.items() if key != "fbp"})

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,19 +11,21 @@ from typing import Any
 import SimpleITK as sitk
 
 from atlas import Atlas
-from nnunet_fbp.adaptation import decide, measure, measured_profile, profile
+from nnunet_fbp.adaptation import Decision, decide, measure, measured_profile, profile
 from nnunet_fbp.errors import FBPError, naming
 from nnunet_fbp.files import digest
 from nnunet_fbp.kernel.profile import Profile
 from nnunet_fbp.predict.cache import file_digest
-from nnunet_fbp.predict.engines import Network, find_device, load_engine
+from nnunet_fbp.predict.conversion import Network
+from nnunet_fbp.predict.engines import find_device, load_engine
+from nnunet_fbp.predict.ensemble import Ensemble
 from nnunet_fbp.predict.frame import Frame
 from nnunet_fbp.predict.inputs import network_input
 from nnunet_fbp.predict.locating import organ_locator
 from nnunet_fbp.predict.model import CHECKPOINT, Model
-from nnunet_fbp.predict.pipeline import Pipeline, Prediction, Record, Survey, chosen_organs
+from nnunet_fbp.predict.pipeline import Pipeline, Prediction, Survey, chosen_organs
+from nnunet_fbp.predict.record import Record
 from nnunet_fbp.predict.resample import Floats
-from nnunet_fbp.predict.segment import Ensemble
 from nnunet_fbp.predict.settings import Settings
 from nnunet_fbp.scans.cases import check_channel
 from nnunet_fbp.scans.coarse import coarse_copy
@@ -111,7 +114,7 @@ class Predictor:
             )
             for fold in model.folds
         ]
-        ensemble = Ensemble(engines, model.folds[0].mirror_axes if settings.mirrors else ())
+        ensemble = Ensemble(engines, model.folds[0].mirror_axes if settings.mirrors else (), len(shape) == 3)
         locate = (
             organ_locator(model, settings, self.organs, self.atlases) if settings.crop and not settings.exact else None
         )
@@ -147,15 +150,29 @@ class Predictor:
             raise FBPError("-prev_stage_predictions is needed by a cascade's last stage, and taken by no other model.")
         pipeline = self.pipeline
         record.update(fingerprint=self.fingerprint, model_orientation=self.configuration.orientation or "as stored")
+        record["reference"] = self.reference.model_dump(mode="json") if self.reference else None
         if self.model.postprocessing:
             record["stock_postprocessing"] = "not applied: run nnUNetv2_apply_postprocessing on these results"
-        with record.timing("survey"):
-            survey = pipeline.survey(coarse_copy(channels[self.ct_channels[0]]), Grid.of(channels[0]), record)
-        with record.timing("adapt"):
-            channels = self._adapted(channels, record)
-        with record.timing("resample"):
-            frame = Frame.of(channels, self.configuration)
-            return Prepared(network_input(channels, frame, self.configuration, previous_stage), frame, survey, record)
+
+        def survey() -> Survey:
+            with record.timing("survey"):
+                return pipeline.survey(coarse_copy(channels[self.ct_channels[0]]), Grid.of(channels[0]), record)
+
+        with ThreadPoolExecutor(1) as beside:  # Most of the survey can use only one core.
+            surveyed = beside.submit(survey)
+            with record.timing("adapt"):
+                adapted, decisions = self._adapted(channels)
+            with record.timing("resample"):
+                frame = Frame.of(adapted, self.configuration)
+                data = network_input(adapted, frame, self.configuration, previous_stage)
+        entries = [decision.as_json() for decision in decisions]
+        record["adaptation"] = (
+            entries[0] if entries else {"sigma_mm": 0.0, "filter": "none", "summary": "not asked for"}
+        )
+        if entries[1:]:
+            record["adaptation_of_other_channels"] = entries[1:]
+        record.flags += [doubt for decision in decisions for doubt in decision.doubts]
+        return Prepared(data, frame, surveyed.result(), record)
 
     def complete(self, prepared: Prepared) -> Prediction:
         """Segment a prepared scan, apply the prior and export."""
@@ -165,20 +182,13 @@ class Predictor:
         prepared.data = None
         return self.pipeline.finish(scores, prepared.frame, prepared.survey.prior, prepared.record)
 
-    def _adapted(self, channels: Sequence[sitk.Image], record: Record) -> list[sitk.Image]:
+    def _adapted(self, channels: Sequence[sitk.Image]) -> tuple[list[sitk.Image], list[Decision]]:
         adapted, decisions = list(channels), []
         if self.settings.adapt and self.reference:
             for number in self.ct_channels:
-                decision = decide(measure(channels[number]), self.reference, gaussian=self.settings.gaussian)
-                adapted[number] = decision.apply(channels[number])
-                decisions.append(decision.as_json())
-                record.flags += decision.doubts
-        record["adaptation"] = (
-            decisions[0] if decisions else {"sigma_mm": 0.0, "filter": "none", "summary": "not asked for"}
-        )
-        if decisions[1:]:
-            record["adaptation_of_other_channels"] = decisions[1:]
-        return adapted
+                decisions.append(decide(measure(channels[number]), self.reference, gaussian=self.settings.gaussian))
+                adapted[number] = decisions[-1].apply(channels[number])
+        return adapted, decisions
 
 
 def check_atlas_labels(atlas: Atlas, labels: dict[str, int]) -> None:

@@ -1,16 +1,18 @@
 """The network's scores over a scan, stored only for the classes that stand a chance in each block.
 
 A class's score is its logit's lead over a floor: `depth` below the best class, or for a region's
-sigmoid below zero. Most classes are under the floor nearly everywhere, and take no memory there.
+sigmoid below zero. A class that is far from winning anywhere in a block counts as on the floor there,
+and takes no memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
+from nnunet_fbp.errors import FBPError
 from nnunet_fbp.predict.boxes import Box, blocks, overlap, shape_of, whole, within
 from nnunet_fbp.predict.configuration import Labels
 from nnunet_fbp.predict.resample import Floats, present, winners
@@ -18,7 +20,7 @@ from nnunet_fbp.threads import thread_map
 
 DEPTH = 10.0  # A class this far below the best has a probability under 0.005%.
 _BLOCK = (32, 32, 32)
-_WEIGHT = -1
+_RIVAL_WITHIN, _MOST_RIVALS = 5.0, 3
 
 Heads = dict[int, Floats]
 
@@ -30,13 +32,21 @@ class Coding:
     labels: Labels
     depth: float | None
 
-    def scores(self, logits: Floats) -> Heads:
-        """Return the scores of each head that rises above the floor."""
+    def scores(self, logits: Floats) -> tuple[list[int], Floats]:
+        """Return the heads that win somewhere in a block, and their nearest rivals, with their scores."""
+        best = logits.max(0)
+        if not np.isfinite(best).all():
+            raise FBPError("The network's output is not finite. Its weights may be damaged.")
         if self.depth is None:
-            return dict(enumerate(logits.copy()))
-        floor = np.float32(-self.depth) if self.labels.has_regions else logits.max(0) - np.float32(self.depth)
-        leads = {head: plane - floor for head, plane in enumerate(logits) if (plane > floor).any()}
-        return {head: np.maximum(lead, 0, out=lead) for head, lead in leads.items()}
+            return list(range(len(logits))), logits
+        if not self.labels.has_regions:
+            logits -= best
+        peaks = logits.reshape(len(logits), -1).max(1)
+        ranked = np.argsort(-peaks, kind="stable")[: np.count_nonzero(peaks >= 0) + _MOST_RIVALS]
+        heads = sorted(ranked[peaks[ranked] > -_RIVAL_WITHIN].tolist()) or [0]
+        scores = logits[heads]
+        scores += np.float32(self.depth)
+        return heads, np.maximum(scores, 0, out=scores)
 
     def decide(self, heads: Sequence[int], scores: Floats) -> NDArray[np.integer]:
         """Return the labels of some heads' scores, the heads being in order."""
@@ -61,30 +71,46 @@ class Coding:
         return np.uint8 if max(self.labels.values) < 256 else np.uint16
 
 
+@dataclass(frozen=True)
+class Part:
+    """Some heads' scores in one of a tile's `pieces`, already multiplied by `weight`."""
+
+    box: Box
+    heads: list[int]
+    weighted: Floats
+    weight: Floats
+
+
+def pieces(box: Box) -> list[Box]:
+    """Return a box cut where the blocks of storage meet."""
+    return [overlap(block, box) for block in blocks(box, _BLOCK)]
+
+
 class Scores:
     """Tiles are added, then `finish` turns the sums into means. Where no tile was, there is background."""
 
     def __init__(self, shape: tuple[int, ...], coding: Coding) -> None:
         self.shape, self.coding = shape, coding
         self._blocks: dict[tuple[int, ...], Heads] = {}
+        self._weights: dict[tuple[int, ...], list[tuple[Box, Floats]]] = {}  # views of the one Gaussian
 
-    def add(self, box: Box, weighted: Heads, weight: Floats) -> None:
-        """Add a tile's scores, already multiplied by `weight`. The tile may reach beyond the grid."""
-        inside = overlap(box, whole(self.shape))
-        for block in blocks(inside, _BLOCK):
-            shared = overlap(block, inside)
-            source, target = within(shared, box), within(shared, block)
-            stored = self._blocks.setdefault(_key(block), {})
-            for head, values in (*weighted.items(), (_WEIGHT, weight)):
-                if head not in stored and values[source].any():
+    def add(self, parts: Iterable[Part]) -> None:
+        """Add a tile."""
+        for part in parts:
+            block = next(blocks(part.box, _BLOCK))
+            stored, target = self._blocks.setdefault(_key(block), {}), within(part.box, block)
+            self._weights.setdefault(_key(block), []).append((target, part.weight))
+            for head, values in zip(part.heads, part.weighted, strict=True):
+                if head not in stored:
                     stored[head] = np.zeros(_BLOCK, np.float32)
-                if head in stored:
-                    stored[head][target] += values[source]
+                stored[head][target] += values
 
     def finish(self) -> None:
         """Divide by the weights."""
-        for stored in self._blocks.values():
-            weight = stored.pop(_WEIGHT)
+        for key, stored in self._blocks.items():
+            weight = np.zeros(_BLOCK, np.float32)
+            for target, values in self._weights.pop(key):
+                weight[target] += values
             unseen = weight == 0
             weight[unseen] = 1
             for values in stored.values():
@@ -108,12 +134,14 @@ class Scores:
         thread_map(lambda key: self._label_block(key, result), self._blocks)
         return result
 
-    def revise(self, before: NDArray[np.integer], after: NDArray[np.integer]) -> None:
+    def revise(self, before: NDArray[np.integer], after: NDArray[np.integer]) -> bool:
         """Multiply by zero the probability of each label that was taken away, and update `after`.
 
         Where a label was replaced, its score goes to the new one. Where it was erased, the runner-up wins.
+        Tell whether that changed `after`.
         """
         head_of = {value: head for head, value in enumerate(self.coding.labels.values)}
+        has_changed = False
         for key, stored in self._blocks.items():
             block, box = self._boxes(key)
             changed = before[box] != after[box]
@@ -129,7 +157,10 @@ class Scores:
                     for head, members in enumerate(self.coding.labels.members):
                         if new and new in members:
                             stored.setdefault(head, np.zeros(_BLOCK, np.float32))[inner][mask] = score
+            verdict = after[box].copy()
             self._label_block(key, after)
+            has_changed = has_changed or not np.array_equal(verdict, after[box])
+        return has_changed
 
     def confidence(self, box: Box, mask: NDArray[np.bool_], value: int) -> float:
         """Return a label's mean probability in a mask."""

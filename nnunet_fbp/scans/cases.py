@@ -16,7 +16,7 @@ from nnunet_fbp.errors import FBPError, naming
 from nnunet_fbp.files import Json, digest
 from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.scans.scan import Scan, check_finite, check_geometry, check_hounsfield
-from nnunet_fbp.scans.volumes import VolumeFile
+from nnunet_fbp.scans.volumes import VolumeFile, ending_of
 
 log = logging.getLogger(__name__)
 
@@ -142,6 +142,18 @@ def check_no_overwrite(cases: Iterable[Case], outputs: Iterable[Path]) -> None:
     for output in outputs:
         if output.exists() and identity(output) in inputs:
             raise FBPError(f"The result would overwrite the input {output}. Choose another place for it.")
+
+
+def output_paths(cases: Sequence[Case], output: Path, other_inputs: Sequence[Case] = ()) -> dict[Case, Path]:
+    """Return where each case's image goes: into the folder `output`, or to that file if it names one."""
+    if not ending_of(output):
+        paths = {case: output / case.file_name for case in cases}
+    elif len(cases) == 1:
+        paths = {cases[0]: output}
+    else:
+        raise FBPError(f"There are {len(cases)} scans, so {output} must be a folder.")
+    check_no_overwrite([*cases, *other_inputs], paths.values())
+    return paths
 
 
 def _walk(folder: Path, exclude: Path | None) -> Iterator[Path]:

@@ -61,25 +61,21 @@ def read_nifti(path: Path) -> Scan:
         check_size(shape)
         if header.get_data_dtype().kind not in "iuf":
             raise FBPError("its voxels are colours or complex numbers.")
-        array = np.empty(shape[2::-1], header.get_data_dtype())
+        stored, (slope, intercept) = header.get_data_dtype(), header.get_slope_inter()
+        is_scaled = slope is not None and (slope, intercept) != (1, 0)
+        grid, notes = _grid(header, shape[2::-1])
+        image, voxels = grid.blank(np.float32 if is_scaled or stored.kind == "f" else stored.newbyteorder("="))
         file.seek(max(header.get_data_offset(), header.single_vox_offset))
-        for plane in array:
-            content = file.read(plane.nbytes)
-            if len(content) < plane.nbytes:
+        for plane in voxels:
+            content = file.read(plane.size * stored.itemsize)
+            if len(content) < plane.size * stored.itemsize:
                 raise FBPError("the file is truncated.")
-            plane[:] = np.frombuffer(content, array.dtype).reshape(plane.shape)
+            plane[:] = np.frombuffer(content, stored).reshape(plane.shape)
+            if is_scaled:
+                plane *= slope
+                plane += intercept
         file.read(1)  # Reaching the end makes gzip compare its checksum.
-    grid, notes = _grid(header, array.shape)
-    return Scan(grid.image(_scaled(array, *header.get_slope_inter())), notes, header)
-
-
-def _scaled(array: NDArray[Any], slope: float | None, intercept: float | None) -> NDArray[Any]:
-    if slope is None or intercept is None or (slope, intercept) == (1, 0):
-        return array.astype(np.float32 if array.dtype.kind == "f" else array.dtype.newbyteorder("="), copy=False)
-    values = array.astype(np.float32)
-    values *= slope
-    values += intercept
-    return values
+    return Scan(image, notes, header)
 
 
 def _grid(header: Any, shape_zyx: tuple[int, ...]) -> tuple[Grid, tuple[str, ...]]:

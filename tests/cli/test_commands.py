@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from matplotlib.image import imread
 import nnunet_fbp
 from localizer import Localizer, OrganBox
 from localizer.boxes import boxes_of_labels, read_boxes
+from nnunet_fbp.adaptation import measure
 from nnunet_fbp.cli.main import main
 from nnunet_fbp.files import write_json
 from nnunet_fbp.predict.locating import compiled
@@ -111,6 +113,25 @@ def test_series_picks_among_dicom_series_and_notes_on_reading_are_told(run, tmp_
     printed = capsys.readouterr()
     assert "(series 5) -> one.nii.gz" in printed.out
     assert "interpolated" in printed.err
+
+
+def test_the_picture_of_a_comparison_shows_the_chosen_series(run, tmp_path, monkeypatch):
+    write_series(tmp_path / "dicom", [0, 3, 6, 9])
+    write_series(tmp_path / "dicom", [0, 3, 6, 9, 12], prefix="other", SeriesNumber=5)
+    measurement = measure(scanned("hamming"))  # Both series have one kernel.
+    for module in ("adaptation", "adapting_files"):
+        monkeypatch.setattr(f"nnunet_fbp.{module}.measure", lambda *_: measurement)
+    monkeypatch.setattr("nnunet_fbp.evaluation.kernel_picture.draw_comparison", draw := Mock())
+    for series, slices in ((2, 4), (5, 5)):
+        run(f"compare dicom soft --series {series} --plot a.png")
+        assert draw.call_args.args[3][0].GetDepth() == slices
+
+
+def test_too_little_air_leaves_the_skin_to_show_the_kernel(run, sites):
+    little, much = (run(f"adapt a/0.nii.gz --reference b.nii.gz -o x.nii --air-voxels {n}") for n in (125, 125_000))
+    assert "only the skin's edge" in little
+    assert "smoothed" in much
+    assert "skin" not in much
 
 
 def test_a_bad_scan_is_reported_and_the_rest_are_done(run, sites, tmp_path):

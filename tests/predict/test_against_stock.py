@@ -1,5 +1,7 @@
 """With --exact, each kind of model gives nnU-Net's own labels."""
 
+import json
+import os
 import subprocess
 
 import numpy as np
@@ -10,16 +12,20 @@ from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 
 from nnunet_fbp import Predictor
 from nnunet_fbp.cli.predict import main
-from nnunet_fbp.predict.engines import Network, load_engine, torch_engine
+from nnunet_fbp.predict.conversion import Network
+from nnunet_fbp.predict.engines import load_engine, torch_engine
 from tests.support.bodies import array, like, small_scan
 from tests.support.models import stock_model
 
 REGIONS = {"background": 0, "whole": [1, 2], "core": 2}
+MANY = {"background": 0} | {f"class {value}": value for value in range(1, 8)}
 KINDS = {
     "plain": {},
     "2-D": {"patch": (16, 16), "spacing": (4.0, 4.0), "mirror_axes": (1,)},
     "mirroring": {"mirror_axes": (0, 2), "spacing": (4.0, 3.0, 3.0)},
     "cascade": {"cascade": True},
+    "more classes than features": {"labels": MANY, "mirror_axes": (1,), "spacing": (4.0, 3.0, 3.0)},
+    "more classes than features, in folds": {"labels": MANY, "folds": 2},
     "residual": {"residual": True},
     "regions": {"labels": REGIONS, "regions_order": [1, 2]},
     "two channels": {"schemes": ("CTNormalization", "ZScoreNormalization")},
@@ -74,7 +80,7 @@ def test_nnunet_ensembles_our_probabilities_back_onto_the_scan(tmp_path):
     assert np.array_equal(array(merged), array(ours))
 
 
-@pytest.mark.parametrize("kind", ["plain", "2-D", "regions"])
+@pytest.mark.parametrize("kind", ["plain", "2-D", "regions", "more classes than features"])
 def test_the_fast_path_agrees_with_the_exact_one(tmp_path, kind):
     model, scan = stock_model(tmp_path, **KINDS[kind]), small_scan()
     exact, fast = Predictor(model, exact=True, tta=False), Predictor(model, crop=False, step_size=0.5)
@@ -98,6 +104,27 @@ def test_both_engines_give_torchs_result(exact, tolerance):
     ):
         assert engine.name.startswith(name)
         assert engine.run(tile[0].numpy()) == pytest.approx(expected, abs=tolerance)
+
+
+def test_a_processor_without_bfloat16_gives_the_labels_of_full_precision(tmp_path):
+    model, scan = stock_model(tmp_path / "model"), tmp_path / "case.nii.gz"
+    sitk.WriteImage(small_scan(), scan)
+    command = [
+        "nnUNetv2_predict_fbp",
+        "-i",
+        scan,
+        "-o",
+        tmp_path / "out",
+        "-m",
+        model,
+        "--no-crop",
+        "-step_size",
+        "0.5",
+    ]
+    subprocess.run(command, env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)
+    assert json.loads((tmp_path / "out/case.json").read_text())["engine"] == "openvino f32"
+    expected = array(Predictor(model, exact=True).predict(small_scan()))
+    assert np.mean(array(sitk.ReadImage(tmp_path / "out/case.nii.gz")) == expected) > 0.99
 
 
 def test_a_network_that_will_not_convert_runs_on_torch():

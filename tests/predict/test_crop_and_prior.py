@@ -11,15 +11,16 @@ from nnunet_fbp import FBPError, Predictor
 from nnunet_fbp.files import write_bytes
 from nnunet_fbp.predict.configuration import Labels
 from nnunet_fbp.predict.engines import Engine
+from nnunet_fbp.predict.ensemble import Ensemble
 from nnunet_fbp.predict.frame import Frame
 from nnunet_fbp.predict.model import Model
-from nnunet_fbp.predict.pipeline import Pipeline, Record
+from nnunet_fbp.predict.pipeline import Pipeline
+from nnunet_fbp.predict.record import Record
 from nnunet_fbp.predict.regions import box_name
-from nnunet_fbp.predict.segment import Ensemble
 from nnunet_fbp.predict.settings import Settings
 from nnunet_fbp.scans.coarse import coarse_copy
 from nnunet_fbp.simulation.phantom import LABELS
-from tests.support.bodies import array, torso
+from tests.support.bodies import array, like, torso
 from tests.support.models import stock_model
 
 SCAN, TRUTH = torso(20)
@@ -108,6 +109,9 @@ def test_a_stray_yields_to_the_runner_up_and_a_swap_is_relabelled(model, atlas):
     labels, record = run(model, wanted, runner_up, atlases=[atlas, atlas])
     assert np.array_equal(labels, truth)
     assert record["prior"]["removed_ml"] == {"spleen": pytest.approx(stray.sum() * 0.15)}
+    [piece] = record["prior"]["removed_pieces"]
+    box = boxes_of_labels(like(stray.astype(np.uint8), TRUTH), {"stray": (1,)})["stray"]
+    assert [piece["min_mm"], piece["max_mm"]] == pytest.approx(box.corners_mm, abs=0.01)
     assert list(record["prior"]["relabelled_ml"]) == ["kidney_right"]
     assert np.array_equal(run(model, wanted, atlases=[atlas], prior=False)[0], wanted)
 

@@ -12,19 +12,19 @@ LABELS = {"background": 0, "first": 1, "second": 2}
 STATISTICS = {"mean": -100.0, "std": 400.0, "percentile_00_5": -900.0, "percentile_99_5": 300.0}
 
 
-def _architecture(dimensions, residual):
-    depth = {"n_blocks_per_stage" if residual else "n_conv_per_stage": [1, 1]}
+def _architecture(dimensions, residual, stages):
+    depth = {"n_blocks_per_stage" if residual else "n_conv_per_stage": [1] * stages}
     return {
         "network_class_name": "dynamic_network_architectures.architectures.unet."
         + ("ResidualEncoderUNet" if residual else "PlainConvUNet"),
         "arch_kwargs": depth
         | {
-            "n_stages": 2,
-            "features_per_stage": [4, 8],
+            "n_stages": stages,
+            "features_per_stage": [4, 8, 8][:stages],
             "conv_op": f"torch.nn.modules.conv.Conv{dimensions}d",
-            "kernel_sizes": [[3] * dimensions] * 2,
-            "strides": [[1] * dimensions, [2] * dimensions],
-            "n_conv_per_stage_decoder": [1],
+            "kernel_sizes": [[3] * dimensions] * stages,
+            "strides": [[1] * dimensions] + [[2] * dimensions] * (stages - 1),
+            "n_conv_per_stage_decoder": [1] * (stages - 1),
             "conv_bias": True,
             "norm_op": f"torch.nn.modules.instancenorm.InstanceNorm{dimensions}d",
             "norm_op_kwargs": {"eps": 1e-5, "affine": True},
@@ -43,6 +43,7 @@ def stock_model(
     patch=(16, 16, 16),
     spacing=(3.0, 2.0, 2.0),
     residual=False,
+    stages=2,
     labels=LABELS,
     regions_order=None,
     schemes=("CTNormalization",),
@@ -61,7 +62,7 @@ def stock_model(
         "preprocessor_name": "DefaultPreprocessor",
         "normalization_schemes": schemes,
         "use_mask_for_norm": [masked] * len(schemes),
-        "architecture": _architecture(len(patch), residual),
+        "architecture": _architecture(len(patch), residual, stages),
     }
     for kind, order in (("data", 3), ("seg", 1), ("probabilities", 1)):
         configuration[f"resampling_fn_{kind}"] = "resample_data_or_seg_to_shape"
@@ -92,7 +93,8 @@ def stock_model(
         network = get_network_from_plans(*architecture.values(), *counts)
         # Each head follows a feature of its own, so that every label turns up.
         weight = network.decoder.seg_layers[-1].weight.data
-        weight[:] = gain * torch.eye(*weight.shape[:2]).reshape(weight.shape)
+        weight[:4] = gain * torch.eye(*weight[:4].shape[:2]).reshape(weight[:4].shape)
+        weight[4:] *= gain
         (folder / f"fold_{fold}").mkdir(parents=True)
         content = {
             "network_weights": network.state_dict(),
