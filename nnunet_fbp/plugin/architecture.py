@@ -1,9 +1,10 @@
-"""The network that FBPPlanner plans for a patch size."""
+"""The networks that FBPPlanner plans for a patch size."""
 
 from nnunetv2.experiment_planning.experiment_planners.network_topology import get_pool_and_conv_props
 
 from nnunet_fbp.files import Json
 from nnunet_fbp.plugin.options import Options
+from nnunet_fbp.predict.checkpoint import VNET
 
 _SMALLEST_FEATURE_MAP = 4
 _MOST_POOLINGS = 4  # Patch sizes are multiples of 2 to this power.
@@ -11,23 +12,38 @@ _WIDEST = 10  # times the first stage, as nnU-Net's 320 is of 32
 
 
 def plan_architecture(options: Options, spacing_mm: list[float]) -> Json:
-    """Return the plans' "architecture": nnU-Net's U-Net, made cheap to run on a CPU.
-
-    Batch norm folds into the convolutions at prediction. The largest feature maps, which cost the most
-    time and hold the fewest weights, get one convolution where nnU-Net has two.
-    """
+    """Return the plans' "architecture". Both networks have batch norm, which folds into the convolutions."""
     _, strides, kernels, _, _ = get_pool_and_conv_props(
         spacing_mm, [options.patch_size] * 3, _SMALLEST_FEATURE_MAP, _MOST_POOLINGS
     )
-    stages = range(len(strides))
+    shape = {
+        "features_per_stage": [options.features * min(2**stage, _WIDEST) for stage in range(len(strides))],
+        "kernel_sizes": [list(kernel) for kernel in kernels],
+        "strides": [list(stride) for stride in strides],
+    }
+    return _vnet(shape) if options.network == "vnet" else _unet(shape)
+
+
+def _vnet(shape: Json) -> Json:
+    """Return V-Net's kernels of 5 wherever nnU-Net has 3, and its one, two and then three convolutions a stage."""
+    kernels = [[2 * size - 1 for size in kernel] for kernel in shape["kernel_sizes"]]
+    depths = [min(stage + 1, 3) for stage in range(len(kernels))]
+    arguments = shape | {"kernel_sizes": kernels, "n_conv_per_stage": depths}
+    return {"network_class_name": VNET, "arch_kwargs": arguments, "_kw_requires_import": []}
+
+
+def _unet(shape: Json) -> Json:
+    """Return nnU-Net's U-Net with one convolution, not two, on the largest feature maps.
+
+    They cost the most time and hold the fewest weights.
+    """
+    stages = range(len(shape["strides"]))
     return {
         "network_class_name": "dynamic_network_architectures.architectures.unet.PlainConvUNet",
         "arch_kwargs": {
+            **shape,
             "n_stages": len(stages),
-            "features_per_stage": [options.features * min(2**stage, _WIDEST) for stage in stages],
             "conv_op": "torch.nn.modules.conv.Conv3d",
-            "kernel_sizes": [list(kernel) for kernel in kernels],
-            "strides": [list(stride) for stride in strides],
             "n_conv_per_stage": [1 if stage == 0 else 2 for stage in stages],
             "n_conv_per_stage_decoder": [1 if stage < 2 else 2 for stage in reversed(stages[:-1])],
             "conv_bias": False,

@@ -1,8 +1,8 @@
 """The "fbp" section of dataset.json."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from nnunet_fbp.files import Schema
 
@@ -17,6 +17,8 @@ class Schedule(Schema):
     epochs: _Count = 1000
     steps_per_epoch: _Count = 250
     organ_share: float = Field(0.67, ge=0, le=1)
+    learning_rate: float | None = Field(None, gt=0, lt=1)
+    augmentation: Literal["standard", "strong"] = "standard"
     seed: int | None = Field(None, ge=0, lt=2**31)
 
 
@@ -28,6 +30,14 @@ class Options(Schedule):
     blur_sigma_mm: float = Field(0.7, gt=0, le=5)
     spacing_mm: _SpacingMm | tuple[_SpacingMm, _SpacingMm, _SpacingMm] | None = None
     patch_size: int = Field(64, ge=16, le=256, multiple_of=16)
+    network: Literal["unet", "vnet"] = "unet"
     features: int = Field(16, ge=2, le=128)
     boxes: dict[str, str] = {}
     batch_size: int = Field(4, ge=2, le=256)
+    base_model: str | None = Field(default=None, min_length=1)
+
+    @model_validator(mode="after")
+    def _check_base_model(self) -> Self:
+        if self.base_model and (given := self.model_fields_set & {"spacing_mm", "patch_size", "network", "features"}):
+            raise ValueError(f"base_model sets {', '.join(sorted(given))}, which must be left out")
+        return self

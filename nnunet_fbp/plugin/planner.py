@@ -1,5 +1,6 @@
 """FBPPlanner: measures both sites' kernels, and plans one small-patch 3-D configuration."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,14 +15,16 @@ from nnunet_fbp.batch import progress
 from nnunet_fbp.datasets import Dataset
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import Json, read_json, validate, write_json
+from nnunet_fbp.kernel.filtering import KernelFilter
 from nnunet_fbp.kernel.histogram import quantiles
 from nnunet_fbp.kernel.profile import Measurement, Profile
 from nnunet_fbp.kernel.stack import Stack
 from nnunet_fbp.plugin import workspace
 from nnunet_fbp.plugin.architecture import plan_architecture
+from nnunet_fbp.plugin.finetuning import taken_from
 from nnunet_fbp.plugin.options import Method, Options, Schedule
 from nnunet_fbp.plugin.treatment import Treatment
-from nnunet_fbp.predict.model import PLANS_VERSION
+from nnunet_fbp.predict.model import PLANS_VERSION, Model
 from nnunet_fbp.scans.cases import Case, find_cases
 from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.threads import thread_imap
@@ -62,13 +65,15 @@ class FBPPlanner(ExperimentPlanner):
 
     def plan_experiment(self) -> Json:
         """Measure, decide, tell the user and save the plans."""
-        target = self._target()
+        target, base = self._target(), self._base_model()
+        shared, shared_configuration = taken_from(base, self.raw.channel_count) if base else ({}, {})
         facts = list(
             progress(thread_imap(self._survey, self.raw.cases), "Measuring training scans", len(self.raw.cases))
         )
         measurements = [fact.measurement for fact in facts]
         treatment = self._treatment(Profile.of(measurements), target)
-        configuration = self._configuration(facts)
+        filters = list(map(treatment.filter_for, measurements))
+        configuration = self._configuration(facts, shared_configuration)
         self.plans: Json = {
             "dataset_name": self.dataset_name,
             "plans_name": self.plans_identifier,
@@ -80,7 +85,8 @@ class FBPPlanner(ExperimentPlanner):
             "configurations": {_CONFIGURATION: configuration},
             "experiment_planner_used": type(self).__name__,
             "label_manager": "LabelManager",
-            "foreground_intensity_properties_per_channel": self._intensities(treatment, measurements),
+            "foreground_intensity_properties_per_channel": {} if base else self._intensities(treatment, filters),
+            **shared,
             "fbp": {
                 "version": PLANS_VERSION,
                 "adaptation": treatment.model_dump(mode="json"),
@@ -89,15 +95,28 @@ class FBPPlanner(ExperimentPlanner):
                 "boxes": self.options.boxes,
             },
         }
+        if base:
+            self.plans["fbp"]["base_model"] = {"same_labels": base.configuration.labels == self.raw.labels}
+            if base.configuration.orientation is None:  # It takes scans as they are stored.
+                self.plans["fbp"]["profile"]["orientation"] = treatment.training.orientation
         write_json(
             read_json(self.raw.folder / "dataset.json"),
             workspace.preprocessed_folder(self.dataset_name) / "dataset.json",
         )
         path = workspace.save_plans(self.plans)
         spacing = " × ".join(f"{mm:g}" for mm in configuration["spacing"][::-1])
-        print(*_describe(treatment, measurements), sep="\n")
-        print(f"The network will see patches of {self.options.patch_size}³ voxels at {spacing} mm.\nPlans: {path}")
+        print(*_describe(treatment, filters), sep="\n")
+        patch = " × ".join(map(str, configuration["patch_size"][::-1]))
+        print(f"The network will see patches of {patch} voxels at {spacing} mm.\nPlans: {path}")
+        if base:
+            print(f"Train with -pretrained_weights {shlex.quote(str(base.folds[0].path))}")
         return self.plans
+
+    def _base_model(self) -> Model | None:
+        name = self.options.base_model
+        if name is None:
+            return None
+        return Model.open(name if name == "starter" else self.raw.folder / Path(name).expanduser())
 
     def _target(self) -> Path | str | None:
         if self.options.target is None:
@@ -116,8 +135,7 @@ class FBPPlanner(ExperimentPlanner):
         return _Facts(measure(scan), spacing_mm, list(array.shape))
 
     def _target_scans(self, target: Path | str) -> list[Case]:
-        channels = len(next(iter(self.raw.cases)).sources)
-        return find_cases(target, channels=channels)
+        return find_cases(target, channels=self.raw.channel_count)
 
     def _read_ct(self, case: Case) -> sitk.Image:
         return case.read(self.raw.ct_channels)[self.raw.ct_channels[0]].image
@@ -146,9 +164,11 @@ class FBPPlanner(ExperimentPlanner):
         print("Target site:", *measured.describe(), sep="\n  ")
         return treatment.toward(measured) if measured.groups else treatment
 
-    def _configuration(self, facts: Sequence[_Facts]) -> Json:
+    def _configuration(self, facts: Sequence[_Facts], shared: Json) -> Json:
         spacings = np.array([fact.spacing_mm for fact in facts])
-        if self.overwrite_target_spacing is not None:
+        if shared:
+            spacing = shared["spacing"]
+        elif self.overwrite_target_spacing is not None:
             spacing = list(self.overwrite_target_spacing)
         elif self.options.spacing_mm:
             spacing = np.broadcast_to(self.options.spacing_mm, 3)[::-1].astype(float).tolist()
@@ -174,27 +194,27 @@ class FBPPlanner(ExperimentPlanner):
                 "is_seg": kind == "seg",
                 "force_separate_z": False,
             }
-        return configuration
+        return configuration | shared
 
-    def _intensities(self, treatment: Treatment, measurements: Sequence[Measurement]) -> Json:
+    def _intensities(self, treatment: Treatment, filters: Sequence[KernelFilter | None]) -> Json:
         """Return the fingerprint's intensities, which precede adaptation, retaken if that changes any scan."""
         statistics: Json = dict(self.dataset_fingerprint["foreground_intensity_properties_per_channel"])
-        if not (treatment.target_quantiles or any(map(treatment.filter_for, measurements))):
+        if not (treatment.target_quantiles or any(filters)):
             return statistics
 
-        def sample(case: Case, measurement: Measurement) -> np.typing.NDArray[Any]:
+        def sample(case: Case, kernel_filter: KernelFilter | None) -> np.typing.NDArray[Any]:
             scan, labels = self.raw.read_ct(case)
             stack = stack_of(scan)
             few = stack.spread(_SAMPLED_SLICES)
             grid = Grid(
                 stack.slices[few].shape, (*stack.pixel_mm[::-1], stack.thickness_mm), (0, 0, 0), tuple(np.eye(3).flat)
             )
-            values = sitk.GetArrayFromImage(treatment.apply(grid.image(stack.slices[few]), measurement))
+            values = sitk.GetArrayFromImage(treatment.apply_with(grid.image(stack.slices[few]), kernel_filter))
             values = values[Stack.of(*Grid.of(scan).in_lps(sitk.GetArrayViewFromImage(labels))).slices[few] > 0]
             return np.random.default_rng(0).choice(values, 20_000) if values.size else values
 
         values = np.concatenate(
-            list(thread_imap(lambda pair: sample(*pair), zip(self.raw.cases, measurements, strict=True)))
+            list(thread_imap(lambda pair: sample(*pair), zip(self.raw.cases, filters, strict=True)))
         )
         if values.size:
             names = "min", "percentile_00_5", "median", "percentile_99_5", "max", "mean", "std"
@@ -203,15 +223,15 @@ class FBPPlanner(ExperimentPlanner):
         return statistics
 
 
-def _describe(treatment: Treatment, measurements: Sequence[Measurement]) -> list[str]:
-    sigmas = [found.sigma_mm for found in map(treatment.filter_for, measurements) if found]
+def _describe(treatment: Treatment, filters: Sequence[KernelFilter | None]) -> list[str]:
+    sigmas = [found.sigma_mm for found in filters if found]
     if treatment.method == "histogram":
         action = "Each training scan's histogram will be matched to the target's."
     elif treatment.method == "augment":
         action = "No scan will be filtered. Training will vary the kernel, so that one model serves many sites."
     elif sigmas:
         sizes = " to ".join(dict.fromkeys(f"{sigma:.2f}" for sigma in (min(sigmas), max(sigmas))))
-        action = f"{len(sigmas)} of {len(measurements)} training scans will be smoothed in plane (σ = {sizes} mm)."
+        action = f"{len(sigmas)} of {len(filters)} training scans will be smoothed in plane (σ = {sizes} mm)."
     elif treatment.target:
         action = "No training scan is measurably sharper than the target, so none will be filtered."
     else:

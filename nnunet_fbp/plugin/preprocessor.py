@@ -11,7 +11,6 @@ from nnunetv2.training.dataloading.nnunet_dataset import comp_blosc2_params, nnU
 from nnunetv2.utilities.dataset_name_id_conversion import maybe_convert_to_dataset_name
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-from nnunet_fbp.adaptation import measure
 from nnunet_fbp.batch import progress
 from nnunet_fbp.datasets import Dataset
 from nnunet_fbp.files import read_json
@@ -24,7 +23,7 @@ from nnunet_fbp.predict.stock_files import stock_properties
 from nnunet_fbp.scans.cases import Case
 from nnunet_fbp.scans.coarse import coarse_copy
 from nnunet_fbp.scans.volumes import write_volume
-from nnunet_fbp.threads import cpu_count, thread_imap
+from nnunet_fbp.threads import thread_imap
 
 _LOCATIONS = 2000  # for each class; the loader reads them anew for every patch
 
@@ -62,7 +61,7 @@ class FBPPreprocessor(DefaultPreprocessor):
             classes + [[-1, *labels.all_labels]] * labels.has_ignore_label,
             folder,
         )
-        done = thread_imap(work, dataset.cases, min(num_processes, cpu_count()))
+        done = thread_imap(work, dataset.cases, num_processes)
         list(progress(done, "Preprocessing", len(dataset.cases), shown=self.show_progress_bar))
         workspace.mark_preprocessed(folder, workspace.data_digest(plans, values))
 
@@ -79,8 +78,8 @@ class FBPPreprocessor(DefaultPreprocessor):
         scan = channels[configuration.ct_channels[0]]
         # The atlas and the validation need HU, and a cluster often holds no raw scans.
         write_volume(coarse_copy(scan), workspace.survey_file(folder, case.name))
-        for number in configuration.ct_channels if treatment.changes_scans else ():
-            channels[number] = treatment.apply(channels[number], measure(channels[number]))
+        for number in configuration.ct_channels:
+            channels[number] = treatment.apply(channels[number])
         frame = Frame.of(channels, configuration)
         data = network_input(channels, frame, configuration)
         target = network_labels(labels, frame).astype(np.int16)[None]

@@ -15,23 +15,29 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from atlas import Atlas, AtlasError
 from nnunet_fbp import hardware
+from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import Json, replacing
 from nnunet_fbp.plugin import workspace
 from nnunet_fbp.plugin.augmentation import KernelTransform
+from nnunet_fbp.plugin.finetuning import load_weights, take_over_loading
+from nnunet_fbp.plugin.optimizer import Muon
 from nnunet_fbp.plugin.options import Schedule
 from nnunet_fbp.plugin.validation import Preprocessed
+from nnunet_fbp.plugin.variation import varied
 from nnunet_fbp.predict.checkpoint import as_attachment, build_network
 from nnunet_fbp.predict.configuration import Configuration
-from nnunet_fbp.predict.engines import Network, load_engine
+from nnunet_fbp.predict.conversion import Network
+from nnunet_fbp.predict.engines import load_engine
+from nnunet_fbp.predict.ensemble import Ensemble
 from nnunet_fbp.predict.model import ATLAS_KEY
 from nnunet_fbp.predict.pipeline import Pipeline
-from nnunet_fbp.predict.segment import Ensemble
 from nnunet_fbp.predict.settings import Settings
 from nnunet_fbp.threads import cpu_count
 
-_LEARNING_RATE = 2e-3
-_WEIGHT_DECAY = 0.01
-_FREEZE_NORM_AFTER = 0.1  # of the epochs
+_LEARNING_RATE = 6e-3
+_FINE_TUNING_RATE = 5e-4
+_WEIGHT_DECAY = 0.03
+_FREEZE_NORM_AFTER = 0.3  # of the epochs
 _LOADERS = "nnUNet_n_proc_DA"
 _CORES_PER_LOADER = 4
 _CUDA = torch.device("cuda")
@@ -63,30 +69,47 @@ class FBPTrainer(nnUNetTrainer):
             Path(self.preprocessed_dataset_folder),
             workspace.data_digest(plans, self.configuration_manager.configuration),
         )
-        schedule = Schedule.model_validate(plans["fbp"]["schedule"])
+        self._schedule = schedule = Schedule.model_validate(plans["fbp"]["schedule"])
         self.num_epochs = schedule.epochs
         self.num_iterations_per_epoch = schedule.steps_per_epoch
         self.num_val_iterations_per_epoch = max(1, schedule.steps_per_epoch // 10)
         self.oversample_foreground_percent = schedule.organ_share
         self.probabilistic_oversampling = True
-        self.initial_lr, self.weight_decay = _LEARNING_RATE, _WEIGHT_DECAY
+        self._base = plans["fbp"].get("base_model")
+        self._lacks_base_weights = bool(self._base)
+        take_over_loading(lambda network: network is self.network, self._load_pretrained)
+        self.initial_lr = schedule.learning_rate or (_FINE_TUNING_RATE if self._base else _LEARNING_RATE)
+        self.weight_decay = _WEIGHT_DECAY
         self.save_every = 1
-        self._seed = schedule.seed
         self._reseed()
 
     def _reseed(self) -> None:
-        if self._seed is not None:
-            seed = np.random.SeedSequence([self._seed, self.local_rank, self.current_epoch]).generate_state(1)
+        if self._schedule.seed is not None:
+            fold = self.fold if isinstance(self.fold, int) else 0
+            parts = [self._schedule.seed, self.local_rank, self.current_epoch, fold]
+            seed = np.random.SeedSequence(parts).generate_state(1)
             np.random.seed(seed)
             torch.manual_seed(int(seed[0]))
 
+    def _load_pretrained(self, path: Path) -> None:
+        with_heads = bool(self._base and self._base["same_labels"])
+        load_weights(self._bare_network(), path, with_heads=with_heads)
+        self.print_to_log_file(f"Starting from pretrained weights, with {'their' if with_heads else 'new'} heads.")
+        self._lacks_base_weights = False
+
+    def _bare_network(self) -> torch.nn.Module:
+        """Return the network without the wrappers of training."""
+        module: torch.nn.Module = self.network.module if self.is_ddp else self.network
+        return getattr(module, "_orig_mod", module)
+
     def configure_optimizers(self) -> tuple[torch.optim.Optimizer, PolyLRScheduler]:
-        """Return AdamW on nnU-Net's schedule. Its SGD needs more steps than a CPU user can give."""
+        """Return Muon on nnU-Net's schedule. Its SGD needs more steps than a CPU user can give."""
         # This is nnU-Net's only call between building the network and wrapping it for several GPUs.
         self.network.to(memory_format=torch.channels_last_3d)
-        if self.device.type == "cpu" and hardware.has_bf16(self.device):
+        precision = torch.bfloat16 if hardware.has_bf16(self.device) else torch.float32
+        if self.device.type == "cpu" and precision == torch.bfloat16:
             _compute_in_bf16(self.network)
-        optimizer = torch.optim.AdamW(self.network.parameters(), self.initial_lr, weight_decay=self.weight_decay)
+        optimizer = Muon(self.network.parameters(), self.initial_lr, self.weight_decay, precision)
         return optimizer, PolyLRScheduler(optimizer, self.initial_lr, self.num_epochs)
 
     def configure_rotation_dummyDA_mirroring_and_inital_patch_size(self) -> tuple[Any, ...]:  # noqa: N802
@@ -99,7 +122,7 @@ class FBPTrainer(nnUNetTrainer):
         """Freeze batch norm early. A few small patches have statistics unlike those of prediction."""
         super().on_train_epoch_start()
         self._reseed()
-        if self.current_epoch >= _FREEZE_NORM_AFTER * self.num_epochs:
+        if self._base or self.current_epoch >= _FREEZE_NORM_AFTER * self.num_epochs:
             for module in self.network.modules():
                 if isinstance(module, _BatchNorm):
                     module.eval()
@@ -115,17 +138,20 @@ class FBPTrainer(nnUNetTrainer):
             del os.environ[_LOADERS]
 
     def get_training_transforms(self, *args: Any, **kwargs: Any) -> Any:
-        """Add kernel augmentation to nnU-Net's, right after the patch is cut, if the plans ask for it."""
-        transforms = super().get_training_transforms(*args, **kwargs)
+        """Add to nnU-Net's augmentation what the plans ask for."""
+        transforms, configuration = super().get_training_transforms(*args, **kwargs), self._configuration()
+        if self._schedule.augmentation == "strong":
+            transforms.transforms = varied(transforms.transforms, configuration)
         if self.plans_manager.plans["fbp"]["adaptation"]["method"] == "augment":
-            configuration = self._configuration()
             scales = {number: configuration.channels[number].statistics["std"] for number in configuration.ct_channels}
             _, height_mm, width_mm = configuration.spacing_mm
-            transforms.transforms.insert(1, KernelTransform((height_mm, width_mm), scales))
+            transforms.transforms.insert(1, KernelTransform((height_mm, width_mm), scales))  # once the patch is cut
         return transforms
 
     def on_train_start(self) -> None:
         """Build the fold's atlas from its training cases. Every checkpoint then carries it."""
+        if self._lacks_base_weights and self.current_epoch == 0:
+            raise FBPError("These plans fine-tune a base_model. Give its checkpoint with -pretrained_weights.")
         super().on_train_start()
         if ATLAS_KEY not in self.my_init_kwargs:
             try:
@@ -168,10 +194,10 @@ class FBPTrainer(nnUNetTrainer):
         return Preprocessed(Path(self.preprocessed_dataset_folder), self.dataset_json["file_ending"])
 
     def _pipeline(self, settings: Settings) -> Pipeline:
-        """Return the pipeline on a plain copy of the network, free of the wrappers of training."""
-        configuration, module = self._configuration(), self.network.module if self.is_ddp else self.network
+        """Return the pipeline on a plain copy of the network."""
+        configuration = self._configuration()
         content = {
-            "network_weights": getattr(module, "_orig_mod", module).state_dict(),
+            "network_weights": self._bare_network().state_dict(),
             "trainer_name": type(self).__name__,
         }
         build = partial(

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 import SimpleITK as sitk
 
-from nnunet_fbp.adaptation import decide, filter_scan, stack_of
+from nnunet_fbp.adaptation import decide, filter_scan, measure, stack_of
 from nnunet_fbp.files import Schema
 from nnunet_fbp.kernel.filtering import KernelFilter
 from nnunet_fbp.kernel.fit import filtered, fit_filter
@@ -29,9 +29,8 @@ class Treatment(Schema):
     target_quantiles: tuple[float, ...] | None = None
 
     @property
-    def changes_scans(self) -> bool:
-        """Whether any scan may be changed."""
-        return bool(self.target or self.blur_sigma_mm or self.target_quantiles)
+    def _blur(self) -> KernelFilter | None:
+        return KernelFilter.gaussian(self.blur_sigma_mm) if self.blur_sigma_mm else None
 
     def toward(self, target: Profile) -> Self:
         """Return the treatment that aims at a profile's largest group."""
@@ -39,19 +38,20 @@ class Treatment(Schema):
 
     def filter_for(self, measurement: Measurement) -> KernelFilter | None:
         """Return a training scan's filter. Only smoothing is faithful, so a softer scan is left alone."""
-        if self.blur_sigma_mm:
-            return KernelFilter.gaussian(self.blur_sigma_mm)
         if self.target is None:
-            return None
+            return self._blur
         found = decide(measurement, self.target, cohort=self.training, gaussian=self.method == "gaussian").filter
         return found if found and found.sigma_mm > 0 else None
 
-    def apply(self, scan: sitk.Image, measurement: Measurement) -> sitk.Image:
+    def apply(self, scan: sitk.Image) -> sitk.Image:
         """Return a training scan as the network will see it, on its own grid."""
+        return self.apply_with(scan, self.filter_for(measure(scan)) if self.target else self._blur)
+
+    def apply_with(self, scan: sitk.Image, kernel_filter: KernelFilter | None) -> sitk.Image:
+        """Do as `apply`, given the scan's filter."""
         if self.target_quantiles:
             own, target = quantiles(stack_of(scan)), np.array(self.target_quantiles)
             return Grid.of(scan).image(match_histogram(sitk.GetArrayViewFromImage(scan), own, target))
-        kernel_filter = self.filter_for(measurement)
         return filter_scan(scan, kernel_filter) if kernel_filter else scan
 
     def trained_profile(self) -> Profile:

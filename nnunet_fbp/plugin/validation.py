@@ -11,7 +11,8 @@ from atlas import Atlas, build_atlas
 from nnunet_fbp.files import write_json
 from nnunet_fbp.plugin import workspace
 from nnunet_fbp.predict.frame import Frame
-from nnunet_fbp.predict.pipeline import Pipeline, Record
+from nnunet_fbp.predict.pipeline import Pipeline
+from nnunet_fbp.predict.record import Record, record_path
 from nnunet_fbp.predict.stock_files import write_probabilities
 from nnunet_fbp.scans.cases import read_labels, volume_file
 from nnunet_fbp.scans.grid import Grid
@@ -56,4 +57,4 @@ class Preprocessed:
         write_volume(prediction.labels, output / f"{name}{self.ending}", truth.nifti_header)
         if prediction.probabilities is not None:
             write_probabilities(prediction.probabilities, frame, pipeline.configuration, output, name)
-        write_json(record, output / "records" / f"{name}.json")
+        write_json(record, record_path(output / "records", name))

@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import torch
-from nnunetv2.experiment_planning.plan_and_preprocess_api import plan_experiments, preprocess
-from nnunetv2.run.run_training import get_trainer_from_args
-from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
+from nnunetv2.experiment_planning.plan_and_preprocess_api import plan_experiments
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 import nnunet_fbp
@@ -18,48 +16,7 @@ from nnunet_fbp.plugin.augmentation import KernelTransform
 from nnunet_fbp.scans.volumes import write_volume
 from tests.support.bodies import small_scan
 from tests.support.models import STATISTICS
-
-
-class Site:
-    def __init__(self, folder):
-        self.raw, self.preprocessed = (folder / root / "Dataset001_Test" for root in ("raw", "preprocessed"))
-
-    def describe(self, **changes):
-        content = json.loads((self.raw / "dataset.json").read_text())
-        (self.raw / "dataset.json").write_text(json.dumps(content | changes))
-
-    def plan(self, name=None, planner="FBPPlanner", *, prepare=False, **options):
-        self.describe(fbp={"patch_size": 16, "features": 2} | options)
-        name = plan_experiments([1], planner, overwrite_plans_name=name)
-        if prepare:
-            preprocess([1], name, ["3d_fullres"], [1])
-        return json.loads((self.preprocessed / f"{name}.json").read_text())
-
-    def case(self, plans, name):
-        folder = self.preprocessed / plans["configurations"]["3d_fullres"]["data_identifier"]
-        data, labels, _, _ = nnUNetDatasetBlosc2(str(folder)).load_case(name)
-        statistics = plans["foreground_intensity_properties_per_channel"]["0"]
-        return data[0] * statistics["std"] + statistics["mean"], labels[:]
-
-
-@pytest.fixture
-def site(tmp_path, monkeypatch, make_dataset):
-    for key, value in make_dataset(tmp_path).environment.items():
-        monkeypatch.setenv(key, value)
-    site = Site(tmp_path)
-    site.preprocessed.mkdir(parents=True)
-    fingerprint = {
-        "spacings": [[6.0, 1.0, 1.0]] * 5,
-        "shapes_after_crop": [[16, 128, 128]] * 5,
-        "median_relative_size_after_cropping": 1.0,
-        "foreground_intensity_properties_per_channel": {"0": STATISTICS},
-    }
-    (site.preprocessed / "dataset_fingerprint.json").write_text(json.dumps(fingerprint))
-    return site
-
-
-def trainer(plans="nnUNetPlans", name="FBPTrainer"):
-    return get_trainer_from_args("1", "3d_fullres", 0, name, plans, device=torch.device("cpu"))
+from tests.support.sites import trainer
 
 
 def noise_hu(case):
