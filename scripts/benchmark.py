@@ -9,27 +9,43 @@ import time
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import psutil
 import SimpleITK as sitk
-from common import benchmark_torso, organ_dice, parser, read_organs, run_parts, table
+from common import (
+    DATASET,
+    LABELS,
+    PAIRS,
+    benchmark_torso,
+    labelled,
+    model_path,
+    organ_dice,
+    parser,
+    run_parts,
+    table,
+)
 
 import nnunet_fbp
 from atlas import Prior
 from localizer import Localizer
 from nnunet_fbp.predict.locating import compiled
 from nnunet_fbp.predict.model import Model
+from nnunet_fbp.predict.settings import Settings
 from nnunet_fbp.scans.volumes import write_volume
 from nnunet_fbp.simulation.sites import Labelled, Workspace
+from nnunet_fbp.threads import cpu_count
 
-REAL = {"example": "example/ct", "abdomen": "abdomen/ct", "ge": "pairs/ge/sharp"}
+REAL = {"example": "example/ct", "abdomen": "abdomen/ct"} | {name: f"pairs/{name}/sharp" for name in PAIRS}
+FOLDER = 20
+TUNED = "tuned", "tuned at our step"
 
 
-def timed(work: Path, *command: object) -> tuple[float, float]:
+def timed(work: Path, *command: object, **variables: str) -> tuple[float, float]:
     """Return a command's seconds, and the peak GB of its largest process. A sum would count forks twice."""
-    environment = Workspace(work).environment | {"NNUNET_FBP_CACHE": str(work / "cache")}
+    environment = Workspace(work).environment | {"NNUNET_FBP_CACHE": str(work / "cache")} | variables
     work.mkdir(parents=True, exist_ok=True)
     with (work / "commands.log").open("a") as log:
         start, peak = time.perf_counter(), 0
@@ -37,83 +53,121 @@ def timed(work: Path, *command: object) -> tuple[float, float]:
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             with suppress(psutil.Error):
                 peak = max(peak, *(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
-            time.sleep(0.05)
+            time.sleep(0.03)
     if ended[1]:
         raise subprocess.CalledProcessError(ended[1], command)
     return time.perf_counter() - start, peak / 1e9
 
 
+@cache
 def case_of(data: Path, name: str) -> Labelled:
-    if name == "torso":
-        return benchmark_torso(data)
-    path = data / f"{REAL[name]}.nii.gz"
-    return sitk.ReadImage(path), read_organs(path.with_name("labels.nii.gz"))
+    return benchmark_torso(data) if name == "torso" else labelled(data / f"{REAL.get(name, REAL['example'])}.nii.gz")
 
 
-def ours(args: Namespace, scans: Path, output: Path) -> list[object]:
-    reference = [] if Model.open(args.model).profile else ["--reference", "soft"]
-    return ["nnUNetv2_predict_fbp", "-i", scans, "-o", output, "-m", args.model, "-f", 0, "--adapt", *reference]
+def written(work: Path, name: str, scan: sitk.Image, count: int = 1) -> Path:
+    for number in range(count):
+        write_volume(scan, work / name / f"case{number}_0000.nii.gz")
+    return work / name
+
+
+def ours(args: Namespace, model: str, scans: Path, output: Path) -> list[object]:
+    """A stock model has no kernel to adapt to, and is to give stock's labels."""
+    path = model_path(args, model)
+    return [
+        "nnUNetv2_predict_fbp",
+        "-i",
+        scans,
+        "-o",
+        output,
+        "-m",
+        path,
+        *["--adapt"] * bool(Model.open(path).profile),
+    ]
 
 
 def commands(args: Namespace) -> None:
-    work, model = args.work, Model.open(args.model, [0])
-    installed = work / "results/Dataset001_Model" / "Any__Any__any"
-    shutil.copytree(model.folder, installed, dirs_exist_ok=True)
-    peer = sys.executable, Path(__file__).with_name("tuned_peer.py"), installed
+    work = args.work / "benchmark"
+    installed = work / "results/Dataset001_Model/Any__Any__any"
+    shutil.rmtree(installed, ignore_errors=True)
+    shutil.copytree(Model.open(model_path(args, args.model)).folder, installed)
+    tuned = sys.executable, Path(__file__).with_name("tuned_peer.py"), installed
+    flags = "-d", 1, "-tr", "Any", "-p", "Any", "-c", "any", "-f", 0, "-device", "cpu", "--disable_tta"
+    peer_cache = {"NNUNET_FBP_CACHE": str(work / "peer cache")}
+    timed(
+        work,
+        *tuned,
+        written(work, "empty", case_of(args.data, "example")[0][:8, :8, :8]),
+        work / "out",
+        1,
+        **peer_cache,
+    )
     for name in args.cases:
         scan, truth = case_of(args.data, name)
-        scans, output = work / name, work / f"{name}_out"
-        write_volume(scan, scans / "case_0000.nii.gz")
+        scans, output = written(work, name, scan, FOLDER if name == "folder" else 1), work / f"{name} out"
         shutil.rmtree(work / "cache", ignore_errors=True)
-        stock = "-d", 1, "-tr", "Any", "-p", "Any", "-c", "any", "-f", 0, "-device", "cpu", "--disable_tta"
-        runs = {
-            "stock": ["nnUNetv2_predict", "-i", scans, "-o", output, *stock],
-            "unreported, to fill the peer's cache": [*peer, work / "empty", output, 1],
-            "tuned, step 0.5": [*peer, scans, output, 0.5],
-            "tuned, step 0.75": [*peer, scans, output, 0.75],
-            "nnunet-fbp, first run": ours(args, scans, output),
-            "nnunet-fbp": ours(args, scans, output),
-        }
-        write_volume(scan[:8, :8, :8], work / "empty/case_0000.nii.gz")
         results = {}
-        for way, command in runs.items():
-            if way.endswith("first run"):
-                shutil.rmtree(work / "cache")
-            measured = timed(work, *command)
-            if not way.startswith("unreported"):
-                results[way] = *measured, sitk.ReadImage(output / "case.nii.gz")
+        for way in ("nnunet-fbp, first run", "nnunet-fbp"):
+            measured = timed(work, *ours(args, args.model, scans, output))
+            results[way] = *measured, sitk.ReadImage(output / "case0.nii.gz")
+        record = json.loads((output / "case0.json").read_text())
+        peers = {
+            "stock": ["nnUNetv2_predict", "-i", scans, "-o", output, *flags],
+            "tuned": [*tuned, scans, output, Settings(exact=True).step],
+            "tuned at our step": [*tuned, scans, output, Settings().step],
+        }
+        for way in ("stock", *args.tuned):
+            results[way] = *timed(work, *peers[way], **peer_cache), sitk.ReadImage(output / "case0.nii.gz")
         stock_s, _, stock_labels = results["stock"]
-        rows = [
-            [
-                way,
-                f"{seconds:.1f}",
-                f"{stock_s / seconds:.1f}x",
-                f"{peak:.2f}",
-                *(np.nanmean(organ_dice(found, t)) for t in (truth, stock_labels)),
-            ]
-            for way, (seconds, peak, found) in results.items()
-        ]
-        size = "×".join(map(str, scan.GetSize()))
-        table([f"{name}, {size}", "Seconds", "Speed", "Peak GB", "Dice against labels", "Against stock"], rows)
-        record = json.loads((output / "case.json").read_text())
-        print(f"Stages in seconds: {record['seconds']}. Tiles: {record['tiles']}.\n")
+        rows = []
+        for way, (seconds, peak, found) in results.items():
+            scores = [np.nanmean(organ_dice(found, other)) for other in (truth, stock_labels)]
+            rows.append([way, f"{seconds:.1f}", f"{stock_s / seconds:.1f}x", f"{peak:.2f}", *scores])
+        title = f"{args.model} on {name}, {'×'.join(map(str, scan.GetSize()))}"
+        table([title, "Seconds", "Speed", "Peak GB", "Dice against labels", "Against stock"], rows)
+        print(f"Stages in seconds: {record['seconds']}. Tiles: {record['tiles']}.\n", flush=True)
 
 
 def scaling(args: Namespace) -> None:
-    jobs = {f"{slices} slices": (benchmark_torso(args.data, slices)[0], 1) for slices in (300, 3000)}
-    small = case_of(args.data, "example")[0][40:80, 30:70, 60:80]
-    jobs |= {f"{count} small scans": (small, count) for count in (50, 500)}
+    """Each job is run with its model already compiled, but for those marked as first runs."""
+    work, torso = args.work / "benchmark", case_of(args.data, "torso")[0]
+    short, small = written(work, "torso", torso), case_of(args.data, "example")[0][40:80, 30:70, 60:80]
+    shutil.rmtree(work / "cache", ignore_errors=True)
+    jobs = {
+        "118 classes, first run": ("many", short, {}),
+        "study, first run": ("study", short, {}),
+        "study": ("study", short, {}),
+        "study, with AVX2 only": ("study", short, {"ONEDNN_MAX_CPU_ISA": "AVX2"}),
+        "study, 3,000 slices": ("study", written(work, "long", benchmark_torso(args.data, 3000)[0]), {}),
+    }
+    jobs |= {f"study, {n} small scans": ("study", written(work, f"{n} small", small, n), {}) for n in args.counts}
     rows = []
-    for name, (scan, count) in jobs.items():
-        scans = args.work / name
-        for i in range(count):
-            write_volume(scan, scans / f"case{i}.nii.gz")
-        rows.append([name, *timed(args.work, *ours(args, scans, args.work / f"{name} out"))])
-    table(["Job", "Seconds", "Peak GB"], rows, 2)
+    for name, (model, scans, variables) in jobs.items():
+        measured = timed(work, *ours(args, model, scans, output := work / f"{name} out"), **variables)
+        record = json.loads((output / "case0.json").read_text())
+        rows.append([name, *measured, record["tiles"]["computed"], record["engine"]])
+    table(["Job", "Seconds", "Peak GB", "Tiles", "Engine"], rows, 2)
+
+
+def training(args: Namespace) -> None:
+    """Both planners make one configuration at 1.5 mm, and ours also smooths three scans in four."""
+    workspace = Workspace(args.work / "benchmark/training")
+    cases = {f"{name}{copy}": case_of(args.data, name) for name in ("abdomen", *PAIRS) for copy in "ab"}
+    workspace.write_dataset(DATASET, cases, LABELS, {"target": "soft", "spacing_mm": 1.5, "batch_size": 2})
+    planners = {"stock": ("-overwrite_target_spacing", 1.5, 1.5, 1.5), "nnunet-fbp": ("-pl", "FBPPlanner")}
+    seconds = {}
+    for way, flags in planners.items():
+        shutil.rmtree(workspace.folder / "preprocessed", ignore_errors=True)
+        common = "-d", 1, "-c", "3d_fullres", "-npfp", cpu_count(), "-np", cpu_count()
+        seconds[way] = [timed(workspace.folder, "nnUNetv2_plan_and_preprocess", *common, *flags)[0]]
+    for way, trainer in zip(planners, ("nnUNetTrainer", "FBPTrainer"), strict=True):
+        printed = workspace.run(sys.executable, Path(__file__).with_name("training_step.py"), trainer)
+        seconds[way].append(float(printed.split()[-1]))
+    rows = [[way, *found] for way, found in seconds.items()] + [["Speed", *np.divide(*seconds.values())]]
+    table(["Seconds", f"Planning and preprocessing {len(cases)} scans", "A training step"], rows, 2)
 
 
 def stages(args: Namespace) -> None:
-    scan, truth = benchmark_torso(args.data)
+    (scan, truth), work = case_of(args.data, "torso"), args.work / "benchmark"
     atlases, locate = Model.open("starter").atlases, compiled(Localizer.load())
     predictor = nnunet_fbp.Predictor("starter", adapt=True)
     calls: dict[str, Callable[[], object]] = {
@@ -121,7 +175,7 @@ def stages(args: Namespace) -> None:
         "`Prior.of(...).review`: mask, registration and product": lambda: Prior.of(scan, atlases).review(truth),
         "`Localizer.locate`, as the command runs it": lambda: locate(scan),
         "`Localizer.locate` on torch": lambda: Localizer.load().locate(scan),
-        "`Predictor.predict`": lambda: predictor.predict(scan),
+        "`Predictor.predict`, with the starter": lambda: predictor.predict(scan),
     }
     rows = []
     for name, call in calls.items():
@@ -133,26 +187,29 @@ def stages(args: Namespace) -> None:
         rows.append([name, np.median(seconds)])
     table(["512×512×300 in memory", "Seconds"], rows, 2)
 
-    write_volume(scan, ct := args.work / "stages/ct.nii.gz")
-    write_volume(truth, labels := args.work / "stages/labels.nii.gz")
-    output = args.work / "stages/out.nii.gz"
+    write_volume(scan, ct := work / "stages/ct.nii.gz")
+    write_volume(truth, labels := work / "stages/labels.nii.gz")
+    output = work / "stages/out.nii.gz"
     lines = {
         "--help": ["--help"],
         "profile": ["profile", ct],
         "adapt": ["adapt", ct, "--reference", "soft", "-o", output],
         "atlas apply": ["atlas", "apply", ct, labels, "-m", "starter", "-o", output],
         "locate": ["locate", ct],
+        "evaluate --no-report": ["evaluate", labels, output, "-o", work / "stages/scores", "--no-report"],
+        "report": ["report", work / "stages/scores", "--scans", ct],
     }
     rows = [
-        [f"`nnunet-fbp {name}`", *min(timed(args.work, "nnunet-fbp", *line) for _ in "12")]
-        for name, line in lines.items()
+        [f"`nnunet-fbp {name}`", *min(timed(work, "nnunet-fbp", *line) for _ in "12")] for name, line in lines.items()
     ]
     table(["512×512×300 on disk", "Seconds", "Peak GB"], rows, 2)
 
 
 if __name__ == "__main__":
     arguments = parser(__doc__)
-    arguments.add_argument("--cases", nargs="+", choices=["torso", *REAL], default=["torso", *REAL])
-    arguments.add_argument("--model", default="starter", help="a model with the starter's labels and a fold 0")
-    arguments.set_defaults(work=Path("work/benchmark"))
-    run_parts(arguments, stages, commands, scaling)
+    cases = ["torso", *REAL, "folder"]
+    arguments.add_argument("--cases", nargs="+", choices=cases, default=cases, help=f"folder is {FOLDER} of example")
+    arguments.add_argument("--model", choices=("starter", "study", "stock"), default="starter", help="for commands")
+    arguments.add_argument("--tuned", nargs="*", choices=TUNED, default=TUNED, help="the peers besides stock")
+    arguments.add_argument("--counts", type=int, nargs="*", default=[50, 500], help="of small scans, for scaling")
+    run_parts(arguments, stages, commands, scaling, training)

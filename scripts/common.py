@@ -9,8 +9,12 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
+from nnunet_fbp.datasets import Dataset
 from nnunet_fbp.evaluation.metrics import dice
+from nnunet_fbp.files import Json, write_json
+from nnunet_fbp.predict.model import CHECKPOINT
 from nnunet_fbp.scans.grid import Grid
+from nnunet_fbp.simulation.sites import Labelled, Workspace
 
 ORGANS = [
     f"{organ}{side}"
@@ -18,6 +22,7 @@ ORGANS = [
     for side in (("_left", "_right") if sides else ("",))
 ]
 LABELS = {name: value for value, name in enumerate(ORGANS, start=1)}
+DATASET = "Dataset001_Organs"
 PAIRS = ("ge", "philips", "siemens")
 
 
@@ -27,6 +32,11 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="the real CT data")
     parser.add_argument("--work", type=Path, default=Path("work"), help="where to keep what can be resumed")
     return parser
+
+
+def model_path(args: argparse.Namespace, name: str) -> Path | str:
+    """Return the starter, or a model that build_peers.py made."""
+    return name if name == "starter" else args.work / "models" / name
 
 
 def run_parts(arguments: argparse.ArgumentParser, *parts: Callable[[argparse.Namespace], None]) -> None:
@@ -57,6 +67,43 @@ def respaced(image: sitk.Image, spacing_mm: tuple[float, ...], interpolator: int
     origin = image.TransformContinuousIndexToPhysicalPoint(first)
     grid = size, sitk.Transform(), interpolator, origin, spacing_mm, image.GetDirection()
     return sitk.Resample(image, *grid, 0, image.GetPixelID(), True)
+
+
+def refined(scan: sitk.Image, spacing_mm: tuple[float, ...]) -> sitk.Image:
+    """Return a coarse scan on a finer grid, with air, fat, soft tissue and bone meeting at sharp edges."""
+    grid, hu = Grid.of(scan), sitk.GetArrayFromImage(scan).astype(np.float32)
+    kinds, total, weights = np.digitize(hu, (-500, -30, 260)), 0, 0
+    for kind in range(4):
+        share, part = (respaced(grid.image((kinds == kind) * v), spacing_mm, sitk.sitkLinear) for v in (hu**0, hu))
+        weight = sitk.GetArrayFromImage(share) ** 3
+        total, weights = total + weight * sitk.GetArrayFromImage(part), weights + weight * sitk.GetArrayFromImage(share)
+    return Grid.of(share).image(np.rint(total / weights).astype(np.int16))
+
+
+def labelled(path: Path) -> Labelled:
+    """Return a scan with the eight organs of the labels beside it."""
+    return sitk.ReadImage(path), read_organs(path.with_name("labels.nii.gz"))
+
+
+def trained(workspace: Workspace, cases: Callable[[], dict[str, Labelled]], options: Json, *flags: object) -> Path:
+    """Return a model trained on all of some cases, going on from wherever an earlier call stopped."""
+    model = workspace.model(DATASET)
+    if not (model / "plans.json").exists():
+        workspace.write_dataset(DATASET, cases(), LABELS, options)
+        workspace.run("nnUNetv2_plan_and_preprocess", "-d", 1, "-pl", "FBPPlanner", "-npfp", 1)
+    train(workspace, model, *flags)
+    return model
+
+
+def train(workspace: Workspace, model: Path, *flags: object, fold: int = 0) -> None:
+    """Train a planned model, or finish it. Every case is trained on, and one stands in for the validation set."""
+    dataset, plans, folder = model.parent.name, model.name.split("__")[1], model / f"fold_{fold}"
+    if not (folder / CHECKPOINT).exists():
+        names = [case.name for case in Dataset.open(workspace.folder / "raw" / dataset).cases]
+        splits = [{"train": names, "val": names[:1]}] * (fold + 1)
+        write_json(splits, workspace.folder / "preprocessed" / dataset / "splits_final.json")
+        flags = ("--c",) if any(folder.glob("checkpoint_*")) else flags
+        workspace.run("nnUNetv2_train", dataset, "3d_fullres", fold, "-tr", "FBPTrainer", "-p", plans, *flags)
 
 
 def full_resolution(data: Path) -> dict[str, tuple[Path, Path]]:

@@ -4,7 +4,7 @@ from argparse import Namespace
 
 import numpy as np
 import SimpleITK as sitk
-from common import PAIRS, organ_dice, parser, read_organs, run_parts, table
+from common import PAIRS, model_path, organ_dice, parser, read_organs, run_parts, table
 from scipy import fft, ndimage, optimize
 
 import nnunet_fbp
@@ -102,8 +102,8 @@ def scanners(args: Namespace) -> None:
 def study_model(args: Namespace) -> None:
     data = args.data
     predictors = {
-        "unadapted": nnunet_fbp.Predictor("starter"),
-        "`--adapt`": nnunet_fbp.Predictor("starter", adapt=True),
+        "unadapted": nnunet_fbp.Predictor(model_path(args, "study")),
+        "`--adapt`": nnunet_fbp.Predictor(model_path(args, "study"), adapt=True),
     }
     rows = []
     for name in PAIRS:

@@ -10,14 +10,25 @@ from unittest.mock import patch
 import cc3d
 import numpy as np
 import SimpleITK as sitk
-from common import LABELS, benchmark_torso, cuts, organ_dice, parser, read_organs, run_parts, table, torso_folds
+from common import (
+    LABELS,
+    benchmark_torso,
+    cuts,
+    labelled,
+    model_path,
+    organ_dice,
+    parser,
+    run_parts,
+    table,
+    torso_folds,
+)
 from nnunetv2.postprocessing.remove_connected_components import remove_all_but_largest_component_from_segmentation
 
 from localizer import OrganBox
 from nnunet_fbp import Predictor
 from nnunet_fbp.evaluation.metrics import compare_masks
 from nnunet_fbp.predict.inputs import network_labels
-from nnunet_fbp.predict.pipeline import Record
+from nnunet_fbp.predict.record import Record
 from nnunet_fbp.predict.regions import Search
 from nnunet_fbp.predict.scores import Scores
 from nnunet_fbp.scans.grid import Grid
@@ -43,7 +54,7 @@ def held_out(data: Path, torsos: slice, *, cut: bool) -> Iterator[tuple[sitk.Ima
         *(c / "ct.nii.gz" for c in torso_folds(data)[0][torsos]),
     ]
     for path in paths:
-        images = sitk.ReadImage(path), read_organs(path.with_name("labels.nii.gz"))
+        images = labelled(path)
         yield from cuts(*images).values() if cut and "torso" in path.parent.name else [images]
 
 
@@ -56,7 +67,7 @@ def stray_ml(found: sitk.Image, truth: sitk.Image) -> np.ndarray:
 
 def strays(args: Namespace) -> None:
     data = args.data
-    predictor = Predictor("starter", adapt=True)
+    predictor = Predictor(model_path(args, "study"), adapt=True)
     pipeline, results = predictor.pipeline, defaultdict(list)
     for scan, truth in held_out(data, slice(None), cut=True):
         prepared = predictor.prepare([scan], None, Record())
@@ -92,24 +103,21 @@ def strays(args: Namespace) -> None:
 
 def crop(args: Namespace) -> None:
     data = args.data
-    predictors = {"uncropped": Predictor("starter", adapt=True, crop=False)}
+    predictors = {"uncropped": Predictor(model_path(args, "study"), adapt=True, crop=False)}
     for name, fault in FAULTS.items():
-        predictors[name] = predictor = Predictor("starter", adapt=True)
+        predictors[name] = predictor = Predictor(model_path(args, "study"), adapt=True)
         locate = predictor.pipeline.locate
         predictor.pipeline = replace(predictor.pipeline, locate=lambda scan, f=fault, locate=locate: f(locate(scan)))
     results = defaultdict(list)
     for scan, truth in held_out(data, slice(None, None, 3), cut=False):
         for name, predictor in predictors.items():
-            boxes, add = [], Scores.add
-            with patch.object(
-                Scores, "add", lambda self, box, *rest, boxes=boxes, add=add: (boxes.append(box), add(self, box, *rest))
-            ):
+            with patch.object(Scores, "add", autospec=True, side_effect=Scores.add) as add:
                 prediction = predictor.run(scan)
             unseen = network_labels(truth, prediction.frame)
-            for box in boxes:
-                unseen[tuple(slice(max(side.start, 0), side.stop) for side in box)] = 0
+            for part in (part for call in add.call_args_list for part in call.args[1]):
+                unseen[part.box] = 0
             results[name].append(
-                [np.nanmean(organ_dice(prediction.labels, truth)), np.count_nonzero(unseen), len(boxes)]
+                [np.nanmean(organ_dice(prediction.labels, truth)), np.count_nonzero(unseen), add.call_count]
             )
     rows = [[name, np.mean(found, 0)[0], *np.sum(found, 0)[1:].astype(int)] for name, found in results.items()]
     table([f"{len(results['cropped'])} scans", "Mean Dice", "True voxels outside the region", "Tiles"], rows, 4)
@@ -119,7 +127,10 @@ def tiles(args: Namespace) -> None:
     data = args.data
     scans = {"example, mirrored to 600 mm": benchmark_torso(data)[0][52:460, 52:460]}
     scans |= {case.name: sitk.ReadImage(case / "ct.nii.gz") for case in torso_folds(data)[0][::3]}
-    predictors = Predictor("starter"), Predictor("starter", organs=("kidney_left", "kidney_right"))
+    predictors = (
+        Predictor(model_path(args, "study")),
+        Predictor(model_path(args, "study"), organs=("kidney_left", "kidney_right")),
+    )
     rows = []
     for name, scan in scans.items():
         counts = [predictor.run(scan).record["tiles"] for predictor in predictors]

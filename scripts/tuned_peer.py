@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 
-from nnunet_fbp.predict.engines import Network, load_engine
+from nnunet_fbp.predict.conversion import Network
+from nnunet_fbp.predict.engines import load_engine
 from nnunet_fbp.predict.model import Model
 
 
@@ -18,7 +19,10 @@ class Compiled(torch.nn.Module):
         super().__init__()
         fold, configuration = model.folds[0], model.configuration
         network = Network(
-            partial(model.network, fold), (configuration.input_count, *configuration.patch_size), fold.digest
+            partial(model.network, fold),
+            (configuration.input_count, *configuration.patch_size),
+            fold.digest,
+            keep_head=True,
         )
         self.engine = load_engine(network, "cpu", one_at_a_time=True)
 
