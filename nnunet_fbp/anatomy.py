@@ -1,15 +1,18 @@
-"""The atlas on datasets and finished predictions."""
+"""The atlas and organ boxes, from files to files."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import SimpleITK as sitk
+
 from atlas import Atlas, Prior, build_atlas
+from localizer import OrganBox
 from nnunet_fbp.batch import Failures, progress
 from nnunet_fbp.datasets import Dataset
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import Json
 from nnunet_fbp.predict.record import prior_entry
-from nnunet_fbp.scans.cases import Case, find_cases, output_paths, read_labels
+from nnunet_fbp.scans.cases import Case, check_no_overwrite, find_cases, output_paths, read_labels
 from nnunet_fbp.scans.volumes import write_volume
 
 
@@ -42,3 +45,11 @@ def apply_atlas(
         return prior_entry(prior, changes) | {"flags": changes.flags}
 
     return {case.name: entry for case, entry in failures.each(label_cases, "Applying the atlas", review).items()}
+
+
+def write_crops(case: Case, scan: sitk.Image, boxes: Mapping[str, OrganBox], folder: Path) -> None:
+    """Write the part of a scan in each box."""
+    paths = {name: folder / f"{''.join(c if c.isalnum() else '_' for c in name)}.nii.gz" for name in boxes}
+    check_no_overwrite([case], paths.values())
+    for name, box in boxes.items():
+        write_volume(box.crop(scan), paths[name])

@@ -10,7 +10,7 @@ import SimpleITK as sitk
 from nnunet_fbp.errors import FBPError, naming
 from nnunet_fbp.files import Json, read_json
 from nnunet_fbp.predict.configuration import Labels
-from nnunet_fbp.predict.model import dataset_folder
+from nnunet_fbp.roots import dataset_folder
 from nnunet_fbp.scans.cases import Case, read_labels, volume_file
 
 

@@ -22,7 +22,9 @@ def has_bf16(device: torch.device) -> bool:
     """Tell whether the device computes in bfloat16 itself. Emulating it is slower than float32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+    # oneDNN's own answer includes emulation, but also heeds a limit set by ONEDNN_MAX_CPU_ISA.
+    is_native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return bool(is_native and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def keep_freed_memory() -> None:

@@ -1,6 +1,6 @@
-"""The localizer on datasets, folders and model folders."""
+"""Training a localizer on datasets and folders, into a file or a model folder."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,8 +13,8 @@ from nnunet_fbp.datasets import Dataset
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import replacing, write_bytes
 from nnunet_fbp.predict.model import LOCALIZER_KEY, Model
-from nnunet_fbp.scans.cases import Case, check_no_overwrite, find_cases
-from nnunet_fbp.scans.volumes import VolumeFile, write_volume
+from nnunet_fbp.scans.cases import Case, find_cases
+from nnunet_fbp.scans.volumes import VolumeFile
 
 if TYPE_CHECKING:
     from localizer.training import Recipe
@@ -117,11 +117,3 @@ def store_localizer(localizer: Localizer, model: Model) -> None:
         content["init_args"][LOCALIZER_KEY] = as_attachment(localizer.to_bytes())
         with replacing(fold.path) as partial:
             torch.save(content, partial)
-
-
-def write_crops(case: Case, scan: sitk.Image, boxes: Mapping[str, OrganBox], folder: Path) -> None:
-    """Write the part of a scan in each box."""
-    paths = {name: folder / f"{''.join(c if c.isalnum() else '_' for c in name)}.nii.gz" for name in boxes}
-    check_no_overwrite([case], paths.values())
-    for name, box in boxes.items():
-        write_volume(box.crop(scan), paths[name])

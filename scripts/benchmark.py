@@ -133,7 +133,8 @@ def scaling(args: Namespace) -> None:
     short, small = written(work, "torso", torso), case_of(args.data, "example")[0][40:80, 30:70, 60:80]
     shutil.rmtree(work / "cache", ignore_errors=True)
     jobs = {
-        "118 classes, first run": ("many", short, {}),
+        "128³ patches, 9 classes, first run": ("large", short, {}),
+        "128³ patches, 118 classes, first run": ("many", short, {}),
         "study, first run": ("study", short, {}),
         "study": ("study", short, {}),
         "study, with AVX2 only": ("study", short, {"ONEDNN_MAX_CPU_ISA": "AVX2"}),
@@ -146,6 +147,22 @@ def scaling(args: Namespace) -> None:
         record = json.loads((output / "case0.json").read_text())
         rows.append([name, *measured, record["tiles"]["computed"], record["engine"]])
     table(["Job", "Seconds", "Peak GB", "Tiles", "Engine"], rows, 2)
+
+
+def report(args: Namespace) -> None:
+    """The torsos' own labels stand in for predictions. A picture's size does not depend on the scan's."""
+    work, torsos = args.work / "benchmark/report", sorted(args.data.glob("torso/*/ct.nii.gz"))
+    shutil.rmtree(work, ignore_errors=True)
+    for folder, name in (("scans", "ct.nii.gz"), ("labels", "labels.nii.gz")):
+        (work / folder).mkdir(parents=True)
+        for number in range(1000):
+            (work / folder / f"case{number}.nii.gz").symlink_to(torsos[number % len(torsos)].with_name(name).resolve())
+    measured = timed(work, "nnunet-fbp", "report", work / "labels", "--scans", work / "scans")
+    table(
+        ["Report", "Seconds", "Peak GB", "MB"],
+        [["1,000 torsos", *measured, (work / "labels/report.html").stat().st_size / 1e6]],
+        1,
+    )
 
 
 def training(args: Namespace) -> None:
@@ -212,4 +229,4 @@ if __name__ == "__main__":
     arguments.add_argument("--model", choices=("starter", "study", "stock"), default="starter", help="for commands")
     arguments.add_argument("--tuned", nargs="*", choices=TUNED, default=TUNED, help="the peers besides stock")
     arguments.add_argument("--counts", type=int, nargs="*", default=[50, 500], help="of small scans, for scaling")
-    run_parts(arguments, stages, commands, scaling, training)
+    run_parts(arguments, stages, commands, scaling, report, training)

@@ -101,7 +101,7 @@ def _train(args: Namespace) -> None:
 def _locate(args: Namespace) -> None:
     """Print the box of each organ in view, in LPS millimetres."""
     from localizer import Localizer
-    from nnunet_fbp.localizing import write_crops
+    from nnunet_fbp.anatomy import write_crops
     from nnunet_fbp.predict.locating import compiled
     from nnunet_fbp.scans.cases import find_cases
 

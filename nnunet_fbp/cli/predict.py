@@ -100,8 +100,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _predict(args: Namespace) -> None:
     from nnunet_fbp.batch import Failures
     from nnunet_fbp.predict.folder import Job, describe_folder, predict_folder
-    from nnunet_fbp.predict.model import results_folder
     from nnunet_fbp.predict.predictor import Predictor
+    from nnunet_fbp.roots import results_folder
     from nnunet_fbp.scans.volumes import ending_of
 
     if ending_of(args.o):

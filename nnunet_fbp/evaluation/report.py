@@ -20,6 +20,7 @@ from nnunet_fbp.evaluation.scoring import FILE_NAME, Evaluation
 from nnunet_fbp.files import Json, write_bytes
 from nnunet_fbp.kernel.profile import Profile
 from nnunet_fbp.predict.configuration import Labels
+from nnunet_fbp.predict.summary import read_failures
 from nnunet_fbp.scans.cases import Case, find_cases
 from nnunet_fbp.threads import thread_imap
 
@@ -51,7 +52,7 @@ def report(
     reference = next(filter(None, (run.reference for run in runs.values())), None)
     cases = _scan_cases(list(runs.values()), description, scans, series)
     channel = (Dataset(folder, description).ct_channels or [0])[0]
-    failed = evaluation.failures if evaluation else runs[""].failures()
+    failed = evaluation.failures if evaluation else read_failures(folder)
     names = [name for name in (truth or runs[""]).cases if name not in failed]
     if len(names) == len(cases) == 1:
         cases = dict(zip(names, cases.values(), strict=True))

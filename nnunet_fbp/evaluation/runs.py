@@ -1,6 +1,5 @@
 """Folders of label maps, read back with whatever prediction left beside them."""
 
-import csv
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +21,7 @@ class Run:
 
     @cached_property
     def cases(self) -> dict[str, Case]:
-        """The label maps by name. A DICOM-SEG beside one is not another."""
+        """The label maps by name."""
         if cases := {case.name: case for case in find_cases(self.path) if not case.is_dicom}:
             return cases
         raise FBPError(f"{self.path} holds no label map: no NIfTI, NRRD or MetaImage file.")
@@ -58,15 +57,6 @@ class Run:
         """The kernels that the model expects."""
         content = self.first_record.get("reference")
         return validate(Profile, content, self.folder) if content else None
-
-    def failures(self) -> dict[str, str]:
-        """Return why each scan that the run's tables list has no labels."""
-        found: dict[str, str] = {}
-        for path in sorted(self.path.glob("summary*.csv")):
-            with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-                rows = (row for row in csv.DictReader(file) if row.get("status") in ("failed", "not reached"))
-                found |= {row["case"]: row["notes"] or "the run stopped before it" for row in rows}
-        return found
 
 
 def description_of(*runs: Run) -> Json:

@@ -17,7 +17,7 @@ from atlas import Atlas, AtlasError
 from nnunet_fbp import hardware
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import Json, replacing
-from nnunet_fbp.plugin import workspace
+from nnunet_fbp.plugin import cpu, workspace
 from nnunet_fbp.plugin.augmentation import KernelTransform
 from nnunet_fbp.plugin.finetuning import load_weights, take_over_loading
 from nnunet_fbp.plugin.optimizer import Muon
@@ -107,8 +107,10 @@ class FBPTrainer(nnUNetTrainer):
         # This is nnU-Net's only call between building the network and wrapping it for several GPUs.
         self.network.to(memory_format=torch.channels_last_3d)
         precision = torch.bfloat16 if hardware.has_bf16(self.device) else torch.float32
-        if self.device.type == "cpu" and precision == torch.bfloat16:
-            _compute_in_bf16(self.network)
+        if self.device.type == "cpu":
+            cpu.keep_channels_last(self.network)
+            if precision == torch.bfloat16:
+                cpu.compute_in_bf16(self.network)
         optimizer = Muon(self.network.parameters(), self.initial_lr, self.weight_decay, precision)
         return optimizer, PolyLRScheduler(optimizer, self.initial_lr, self.num_epochs)
 
@@ -219,17 +221,3 @@ class FBPTrainer(nnUNetTrainer):
 
     def plot_network_architecture(self) -> None:
         """Draw nothing: nnU-Net's drawing needs a package that it does not install."""
-
-
-def _compute_in_bf16(network: torch.nn.Module) -> None:
-    """Run the network, but not the loss, in bfloat16. nnU-Net uses mixed precision on GPUs only."""
-    forward = network.forward
-
-    def forward_in_bf16(patches: torch.Tensor) -> torch.Tensor | list[torch.Tensor]:
-        with torch.autocast("cpu", torch.bfloat16):
-            output = forward(patches)
-        levels = output if isinstance(output, list) else [output]
-        levels = [level.to(torch.float32, memory_format=torch.contiguous_format) for level in levels]
-        return levels if isinstance(output, list) else levels[0]
-
-    vars(network)["forward"] = forward_in_bf16

@@ -8,9 +8,10 @@ from typing import Any
 
 from nnunet_fbp.batch import explain
 from nnunet_fbp.errors import FBPError
-from nnunet_fbp.predict.folder import Job, Outcome, predict_cases
+from nnunet_fbp.predict.folder import Job, predict_cases
 from nnunet_fbp.predict.predictor import Predictor
 from nnunet_fbp.predict.settings import Settings
+from nnunet_fbp.predict.summary import Outcome
 from nnunet_fbp.scans.cases import Case
 
 _loaded: dict[str, Predictor] = {}

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 # Cores work best on a tile each, but each tile in flight takes about 400 bytes a voxel.
 _VOXELS_IN_FLIGHT = 2**21
+_WITHOUT_BF16 = "SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI"
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,10 @@ def _openvino_engine(network: Network, exact: bool, most_workers: int) -> Engine
     graph, weights, head = converted(network)
     core = ov.Core()
     model = core.read_model(graph, weights)
-    precision = "bf16" if "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES") and not exact else "f32"
+    # OpenVINO lists bfloat16 even where oneDNN, which would compute it, has been told not to.
+    is_limited = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _WITHOUT_BF16
+    has_bf16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES") and not is_limited
+    precision = "bf16" if has_bf16 and not exact else "f32"
     workers = max(1, min(most_workers, _VOXELS_IN_FLIGHT // prod(network.input_shape[1:])))
     settings = {
         "INFERENCE_PRECISION_HINT": precision,

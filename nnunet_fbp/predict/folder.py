@@ -12,18 +12,17 @@ import SimpleITK as sitk
 from nnunet_fbp.adaptation import decide, measure
 from nnunet_fbp.batch import Failures, explain, progress
 from nnunet_fbp.errors import FBPError
-from nnunet_fbp.files import Json, digest, read_json, remove_partials, write_csv, write_json
+from nnunet_fbp.files import Json, digest, read_json, remove_partials, write_json
 from nnunet_fbp.kernel.profile import Profile
 from nnunet_fbp.predict.predictor import Predictor, Prepared
 from nnunet_fbp.predict.record import Record, read_record, record_path
 from nnunet_fbp.predict.stock_files import write_probabilities
+from nnunet_fbp.predict.summary import Outcome, write_summary
 from nnunet_fbp.scans.cases import Case, check_no_overwrite, find_cases, read_labels, warn_once
 from nnunet_fbp.scans.scan import Scan
 from nnunet_fbp.scans.volumes import write_volume
 
 log = logging.getLogger(__name__)
-
-Outcome = Json | str  # a record, or why the case failed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,8 +69,8 @@ def predict_folder(predictor: Predictor, job: Job, failures: Failures) -> dict[s
             for flag in () if isinstance(outcome, str) else outcome["flags"]:
                 warn_once(name, flag)
     finally:
-        name = "summary.csv" if job.parts == 1 else f"summary_part_{job.part}_of_{job.parts}.csv"
-        _write_table(cases, outcomes, list(predictor.organs), job.output / name)
+        ordered = {case.name: outcomes.get(case.name) for case in cases}
+        write_summary(ordered, list(predictor.organs), job.output, job.part, job.parts)
     return outcomes
 
 
@@ -212,34 +211,3 @@ def _complete(predictor: Predictor, job: Job, case: Case, prepared: Prepared, he
             write_dicom_seg(prediction.labels, names, case.sources[0], job.output / f"{case.name}.seg.dcm")
     write_json(prediction.record, path)
     return dict(prediction.record)
-
-
-def _write_table(cases: Iterable[Case], outcomes: dict[str, Outcome], organs: list[str], path: Path) -> None:
-    header = [
-        "case",
-        "status",
-        "kernel_name",
-        "kernel_measured_in",
-        "filter",
-        "sigma_mm",
-        *(f"{o}_ml" for o in organs),
-        "notes",
-    ]
-    rows: list[list[object]] = [list(header)]
-    for case in cases:
-        outcome = outcomes.get(case.name)
-        if isinstance(outcome, dict):
-            entry = outcome["adaptation"]
-            cells = [entry.get(key) for key in ("kernel_name", "measured_in", "filter", "sigma_mm")]
-            rows.append(
-                [
-                    case.name,
-                    "done",
-                    *cells,
-                    *(outcome["volumes_ml"][o] for o in organs),
-                    "; ".join(outcome["flags"]),
-                ]
-            )
-        else:
-            rows.append([case.name, "failed" if outcome else "not reached", *[None] * (len(header) - 3), outcome])
-    write_csv(rows, path)

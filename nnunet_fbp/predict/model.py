@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -126,24 +125,3 @@ class Model:
         from nnunet_fbp.predict.checkpoint import build_network, read_checkpoint
 
         return build_network(read_checkpoint(fold.path), self.configuration, self.plans)
-
-
-def dataset_folder(variable: str, dataset: str) -> Path:
-    """Return a dataset's folder under one of nnU-Net's roots, from its number or name."""
-    if not (root := os.environ.get(variable)):
-        raise FBPError(f"Set {variable} to look datasets up, or give a folder.")
-    found = sorted(Path(root).glob(f"Dataset{int(dataset):03}_*")) if dataset.isdecimal() else [Path(root, dataset)]
-    if len(found) != 1 or not found[0].is_dir():
-        raise FBPError(f"{root} must hold exactly one folder for the dataset {dataset}.")
-    return found[0]
-
-
-def results_folder(dataset: str, configuration: str, trainer: str | None, plans: str | None) -> Path:
-    """Return the model folder that nnU-Net's flags name. Those left out take its defaults, or the only match."""
-    parent = dataset_folder("nnUNet_results", dataset)
-    stock = parent / f"{trainer or 'nnUNetTrainer'}__{plans or 'nnUNetPlans'}__{configuration}"
-    matches = sorted(parent.glob(f"{trainer or '*'}__{plans or '*'}__{configuration}"))
-    if stock in matches or len(matches) == 1:
-        return stock if stock in matches else matches[0]
-    names = ", ".join(path.name for path in sorted(parent.glob("*__*__*"))) or "none"
-    raise FBPError(f"-tr, -p and -c must pick one of the models in {parent}: {names}.")

@@ -1,8 +1,8 @@
 """The network's scores over a scan, stored only for the classes that stand a chance in each block.
 
 A class's score is its logit's lead over a floor: `depth` below the best class, or for a region's
-sigmoid below zero. A class that is far from winning anywhere in a block counts as on the floor there,
-and takes no memory.
+sigmoid below zero. In each block, a tile keeps the classes that win somewhere and their three nearest
+rivals. The rest count as on the floor there, and take no memory.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ from nnunet_fbp.threads import thread_map
 
 DEPTH = 10.0  # A class this far below the best has a probability under 0.005%.
 _BLOCK = (32, 32, 32)
-_RIVAL_WITHIN, _MOST_RIVALS = 5.0, 3
+_MOST_RIVALS = 3
 
 Heads = dict[int, Floats]
 
@@ -43,7 +43,7 @@ class Coding:
             logits -= best
         peaks = logits.reshape(len(logits), -1).max(1)
         ranked = np.argsort(-peaks, kind="stable")[: np.count_nonzero(peaks >= 0) + _MOST_RIVALS]
-        heads = sorted(ranked[peaks[ranked] > -_RIVAL_WITHIN].tolist()) or [0]
+        heads = sorted(ranked[peaks[ranked] > -self.depth].tolist()) or [0]
         scores = logits[heads]
         scores += np.float32(self.depth)
         return heads, np.maximum(scores, 0, out=scores)

@@ -83,16 +83,16 @@ def stack_slices(slices: Sequence[Slice]) -> Scan:
     planes = _read_planes(slices)
     if shifts.any():
         planes = thread_map(lambda i: _shifted(planes[i], shifts[i] - corner, size), range(len(planes)))
-    volume = np.empty((count, *size), np.result_type(np.int16, *{plane.dtype for plane in planes}))
+    origin = first.position_mm + axes[:, 1::-1] @ (corner * first.pixel_mm)
+    grid = Grid((count, *size), (*first.pixel_mm[::-1], float(step_mm)), tuple(origin), tuple(axes.ravel()))
+    image, volume = grid.blank(np.result_type(np.int16, *{plane.dtype for plane in planes}))
     for target, index in zip(volume, np.interp(np.arange(count) * step_mm, heights, range(len(slices))), strict=True):
         below, share = int(index), index % 1
         if is_even or share == 0:
             target[:] = planes[round(index)]
         else:
             target[:] = np.rint((1 - share) * planes[below] + share * planes[below + 1])
-    origin = first.position_mm + axes[:, 1::-1] @ (corner * first.pixel_mm)
-    spacing = (*first.pixel_mm[::-1], float(step_mm))
-    return Scan(Grid(volume.shape, spacing, tuple(origin), tuple(axes.ravel())).image(volume), tuple(notes))
+    return Scan(image, tuple(notes))
 
 
 def _read_planes(slices: Sequence[Slice]) -> list[NDArray[np.generic]]:

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,8 +16,10 @@ from selenium.webdriver.support.select import Select
 import nnunet_fbp
 from nnunet_fbp.cli import predict
 from nnunet_fbp.cli.main import main
+from nnunet_fbp.evaluation.cards import make_card
 from nnunet_fbp.evaluation.doubts import outlying_volumes, record_doubts
 from nnunet_fbp.evaluation.pictures import colour_of
+from nnunet_fbp.evaluation.runs import Run
 from nnunet_fbp.evaluation.thumbnails import Planes
 from nnunet_fbp.files import write_json
 from nnunet_fbp.scans.volumes import write_volume
@@ -80,6 +83,21 @@ def test_doubtful_scans_come_first_and_names_stay_text(browser, run):
     assert shown(browser, "h3") == names[:-1]
     browser.find_element("id", "search").send_keys("--ADAPT")
     assert shown(browser, "h3") == ["sharp"]
+
+
+def test_a_thousand_scans_can_be_searched_and_only_those_in_view_are_drawn(browser, run, tmp_path, monkeypatch):
+    card = make_card("sharp", {"": Run(run / "out")}, None, sitk.ReadImage(run / "in/sharp.nii.gz"), {}, None)
+    monkeypatch.setattr(
+        "nnunet_fbp.evaluation.report.make_card", lambda name, *_: replace(card, name=name, measurement=None)
+    )
+    for number in range(1000):
+        (tmp_path / f"case{number:03}.nii.gz").touch()
+    browser.get(nnunet_fbp.report(tmp_path).as_uri())
+    drawn = "return [...document.images].filter(e => e.checkVisibility({contentVisibilityAuto: true})).length"
+    assert shown(browser, "#count") == ["1000 of 1000 shown"]
+    assert browser.execute_script(drawn) < 50
+    browser.find_element("id", "search").send_keys("case987")
+    assert shown(browser, "h3") == ["case987"]
 
 
 def test_a_run_whose_scans_have_moved_is_still_shown(run, tmp_path):

@@ -10,6 +10,7 @@ import torch
 from nnunetv2.run.run_training import maybe_load_checkpoint
 
 from nnunet_fbp import FBPError, Predictor
+from nnunet_fbp.plugin.cpu import keep_channels_last
 from nnunet_fbp.plugin.optimizer import Muon, orthogonalised
 from nnunet_fbp.plugin.variation import ScanVariation
 from nnunet_fbp.predict.model import CHECKPOINT, Model
@@ -49,6 +50,15 @@ def test_the_optimiser_fits_a_convolution_and_resumes_exactly():
         return loss.item()
 
     assert fit(None) == fit(70) < 0.01
+
+
+def test_the_faster_instance_norm_is_the_same_function():
+    torch.manual_seed(0)
+    norm, patches = torch.nn.InstanceNorm3d(3, affine=True), torch.randn(2, 3, 4, 5, 6).cumsum(0)
+    torch.nn.init.normal_(norm.weight)
+    expected = norm(patches)
+    keep_channels_last(norm)
+    assert torch.allclose(norm(patches.contiguous(memory_format=torch.channels_last_3d)), expected, atol=1e-5)
 
 
 def test_variation_changes_contrast_noise_and_coverage_but_keeps_what_hu_mean(tmp_path):

@@ -15,7 +15,8 @@ import nnunet_fbp
 from nnunet_fbp import FBPError, Predictor
 from nnunet_fbp.cli.main import main
 from nnunet_fbp.evaluation.metrics import dice
-from nnunet_fbp.predict.model import STARTER, results_folder
+from nnunet_fbp.predict.model import STARTER
+from nnunet_fbp.roots import results_folder
 from tests.support.bodies import array, scanned, small_scan, torso
 from tests.support.models import stock_model
 
