@@ -33,14 +33,14 @@ from atlas import Prior
 from localizer import Localizer
 from nnunet_fbp.predict.locating import compiled
 from nnunet_fbp.predict.model import Model
-from nnunet_fbp.predict.settings import Settings
+from nnunet_fbp.predict.tiling import FAST_STEP, STOCK_STEP
 from nnunet_fbp.scans.volumes import write_volume
 from nnunet_fbp.simulation.sites import Labelled, Workspace
 from nnunet_fbp.threads import cpu_count
 
 REAL = {"example": "example/ct", "abdomen": "abdomen/ct"} | {name: f"pairs/{name}/sharp" for name in PAIRS}
 FOLDER = 20
-TUNED = "tuned", "tuned at our step"
+TUNED = "tuned", "tuned, step 0.75"
 
 
 def timed(work: Path, *command: object, **variables: str) -> tuple[float, float]:
@@ -111,11 +111,13 @@ def commands(args: Namespace) -> None:
             results[way] = *measured, sitk.ReadImage(output / "case0.nii.gz")
         record = json.loads((output / "case0.json").read_text())
         peers = {
+            "nnunet-fbp, step 0.75": [*ours(args, args.model, scans, output), "-step_size", FAST_STEP],
             "stock": ["nnUNetv2_predict", "-i", scans, "-o", output, *flags],
-            "tuned": [*tuned, scans, output, Settings(exact=True).step],
-            "tuned at our step": [*tuned, scans, output, Settings().step],
+            "tuned": [*tuned, scans, output, STOCK_STEP],
+            "tuned, step 0.75": [*tuned, scans, output, FAST_STEP],
         }
-        for way in ("stock", *args.tuned):
+        is_sparse = record["tiles"]["step_size"] == FAST_STEP
+        for way in (*list(peers)[is_sparse:2], *args.tuned):
             results[way] = *timed(work, *peers[way], **peer_cache), sitk.ReadImage(output / "case0.nii.gz")
         stock_s, _, stock_labels = results["stock"]
         rows = []

@@ -14,7 +14,7 @@ from nnunet_fbp.datasets import Dataset
 from nnunet_fbp.evaluation.metrics import METRICS
 from nnunet_fbp.evaluation.scoring import Evaluation
 from nnunet_fbp.evaluation.statistics import mean_with_interval
-from nnunet_fbp.files import Json, digest, parse_json, read_json, write_json
+from nnunet_fbp.files import Json, digest, parse_json, write_json
 from nnunet_fbp.simulation.sites import Workspace
 
 # The reduced scale. Give --options '{}' for the product's defaults, which are the paper's scale.
@@ -103,7 +103,7 @@ class Experiment:
                 "nnUNetv2_predict_fbp", "-i", scans, "-o", output, *model, "--continue_prediction", *flags
             )
             self.workspace.run("nnunet-fbp", "evaluate", labels, output, "-o", scores, "--no-report")
-        return read_json(scores / "evaluation.json")["cases"]
+        return Evaluation.load(scores).rows
 
 
 def pooled(results: dict[str, list[list[Json]]]) -> Evaluation:

@@ -73,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add(
         "-step_size",
         type=float,
-        help="between tiles, as a share of their size (default: 0.75; 0.5 with --exact)",
+        help="between tiles, as a share of their size (default: 0.75; nnU-Net's 0.5 for its own networks)",
     )
     add("-device", choices=("cpu", "cuda", "mps"), help="default: a CUDA GPU if there is one")
 

@@ -22,7 +22,7 @@ from nnunet_fbp.kernel.stack import Stack
 from nnunet_fbp.plugin import workspace
 from nnunet_fbp.plugin.architecture import plan_architecture
 from nnunet_fbp.plugin.finetuning import taken_from
-from nnunet_fbp.plugin.options import Method, Options, Schedule
+from nnunet_fbp.plugin.options import Options, Schedule
 from nnunet_fbp.plugin.treatment import Treatment
 from nnunet_fbp.predict.model import PLANS_VERSION, Model
 from nnunet_fbp.scans.cases import Case, find_cases
@@ -32,7 +32,6 @@ from nnunet_fbp.threads import thread_imap
 _CONFIGURATION = "3d_fullres"
 _PAPER_SPACING_MM = 1.5
 _SAMPLED_SLICES = 24
-_WITHOUT_TARGET: Method = "augment"
 
 
 @dataclass(frozen=True)
@@ -141,7 +140,7 @@ class FBPPlanner(ExperimentPlanner):
         return case.read(self.raw.ct_channels)[self.raw.ct_channels[0]].image
 
     def _treatment(self, training: Profile, target: Path | str | None) -> Treatment:
-        method = self.options.adaptation or ("fbp" if target else _WITHOUT_TARGET)
+        method = self.options.adaptation or ("fbp" if target else "none")
         treatment = Treatment(method=method, training=training)
         if method == "blur":
             return treatment.model_copy(update={"blur_sigma_mm": self.options.blur_sigma_mm})

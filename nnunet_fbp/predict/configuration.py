@@ -141,6 +141,11 @@ class Configuration:
         return [number for number, channel in enumerate(self.channels) if channel.is_ct] or [0]
 
     @property
+    def normalises_tiles(self) -> bool:
+        """Whether the network takes statistics from each tile, so that its labels depend on where the tiles lie."""
+        return any(kind in str(self.architecture["arch_kwargs"].get("norm_op")) for kind in ("Instance", "Group"))
+
+    @property
     def input_count(self) -> int:
         """The network's input channels. A cascade adds one for each label of its previous stage."""
         return len(self.channels) + (len(self.previous_labels) if self.previous_stage else 0)

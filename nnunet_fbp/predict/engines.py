@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from math import prod
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # Cores work best on a tile each, but each tile in flight takes about 400 bytes a voxel.
 _VOXELS_IN_FLIGHT = 2**21
+_GPU_FEEDERS = 4
 _WITHOUT_BF16 = "SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI"
 
 
@@ -86,7 +88,10 @@ def torch_engine(network: Network, device_name: str, *, exact: bool = False) -> 
                 output = module(batch)
             return np.asarray(output[0].to(torch.float32, memory_format=torch.contiguous_format).cpu().numpy())
 
-    return Engine(f"torch {device.type} {str(precision).removeprefix('torch.')}", run, head=head)
+    # cuDNN tunes itself anew for each thread, so one runs the network while others weigh its results.
+    runner, workers = ThreadPoolExecutor(1), 1 if device.type == "cpu" else _GPU_FEEDERS
+    name = f"torch {device.type} {str(precision).removeprefix('torch.')}"
+    return Engine(name, lambda tile: runner.submit(run, tile).result(), workers, head=head)
 
 
 def _openvino_engine(network: Network, exact: bool, most_workers: int) -> Engine:

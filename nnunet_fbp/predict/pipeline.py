@@ -22,7 +22,7 @@ from nnunet_fbp.predict.resample import Floats
 from nnunet_fbp.predict.scores import DEPTH, Coding, Scores
 from nnunet_fbp.predict.segment import Segmentation
 from nnunet_fbp.predict.settings import Settings
-from nnunet_fbp.predict.tiling import Lattice
+from nnunet_fbp.predict.tiling import FAST_STEP, STOCK_STEP, Lattice
 from nnunet_fbp.scans.grid import Grid
 
 _REVIEWS = 3  # A runner-up may be a stray too.
@@ -85,13 +85,14 @@ class Pipeline:
         organs = chosen_organs(self.configuration, settings)
         tile_shape = (1, *self.configuration.patch_size)[-3:]
         pending = dict(search.places) if search else {}
-        extent = None
-        if search:
+        is_placed = self.configuration.normalises_tiles  # Only nnU-Net's own tiles then give nnU-Net's labels.
+        step, extent = settings.step_size or (STOCK_STEP if settings.exact or is_placed else FAST_STEP), None
+        if search and not (is_placed and step <= STOCK_STEP):
             extent = search.region(np.logical_or.reduce([places[0].mask for places in pending.values()]), grid).extent()
         segmentation = Segmentation(
             data,
             self.ensemble,
-            Lattice.around(extent or whole(frame.shape), frame.shape, tile_shape, settings.step),
+            Lattice.around(extent or whole(frame.shape), frame.shape, tile_shape, step),
             Coding(self.configuration.labels, None if settings.exact else DEPTH),
             show_progress=settings.show_progress,
         )
@@ -116,8 +117,8 @@ class Pipeline:
         record["tiles"] = {
             "computed": len(segmentation.done),
             "by_growth": segmentation.grown,
-            "without_crop": len(Lattice.around(whole(frame.shape), frame.shape, tile_shape, settings.step)),
-            "step_size": settings.step,
+            "without_crop": len(Lattice.around(whole(frame.shape), frame.shape, tile_shape, step)),
+            "step_size": step,
         }
         segmentation.scores.finish()
         return segmentation.scores

@@ -6,9 +6,6 @@ from pathlib import Path
 from nnunet_fbp.adaptation import Reference
 from nnunet_fbp.errors import FBPError
 
-_STOCK_STEP = 0.5
-_FAST_STEP = 0.75
-
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -36,11 +33,6 @@ class Settings:
             raise FBPError(f"The step size must be above 0 and at most 1, not {self.step_size}.")
         if self.exact and (self.atlas or self.localizer):
             raise FBPError("--exact uses no prior and no crop, so it takes neither --atlas nor --localizer.")
-
-    @property
-    def step(self) -> float:
-        """The distance between tiles, as a share of their size."""
-        return self.step_size or (_STOCK_STEP if self.exact else _FAST_STEP)
 
     @property
     def mirrors(self) -> bool:

@@ -14,6 +14,7 @@ from nnunet_fbp.predict.resample import Floats
 
 Tile = tuple[int, ...]  # its number along each axis
 
+STOCK_STEP, FAST_STEP = 0.5, 0.75  # between tiles, as a share of their size
 _WEIGHT_SIGMA = 1 / 8  # of the tile, as in nnU-Net
 
 

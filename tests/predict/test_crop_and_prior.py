@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy import ndimage
 
 from localizer import OrganBox
 from localizer.boxes import boxes_of_labels
@@ -48,7 +49,9 @@ def run(model, wanted=None, runner_up=None, boxes=None, atlases=(), labels=None,
         np.float32,
     )
     locate = None if boxes is None else lambda _: boxes
-    pipeline = Pipeline(configuration, Ensemble([Engine("oracle", oracle)]), Settings(**options), atlases, locate)
+    pipeline = Pipeline(
+        configuration, Ensemble([Engine("oracle", oracle)]), Settings(**{"step_size": 0.75} | options), atlases, locate
+    )
     record, frame = Record(), Frame.of([SCAN], configuration)
     survey = pipeline.survey(coarse_copy(SCAN), frame.grid, record)
     prediction = pipeline.finish(pipeline.segment(data, frame, survey.search, record), frame, survey.prior, record)
@@ -94,6 +97,15 @@ def test_a_transplant_far_from_its_box_and_its_usual_place_is_found_and_flagged(
     assert "only one" in record["flags"][0]
 
 
+def test_a_network_with_instance_norm_keeps_nnunets_tiles_but_skips_the_air(tmp_path):
+    model = stock_model(tmp_path, spacing=(9.0, 8.0, 8.0))
+    exact, default, sparse = (Predictor(model, **way).run(SCAN) for way in ({"exact": True}, {}, {"step_size": 0.75}))
+    inside = ndimage.binary_erosion(array(SCAN) > -500, iterations=3)
+    same, moved = (np.mean((array(run.labels) == array(exact.labels))[inside]) for run in (default, sparse))
+    assert 1 - same < (1 - moved) / 3
+    assert default.record["tiles"]["computed"] * 1.5 < exact.record["tiles"]["computed"]
+
+
 def test_asking_for_one_organ_computes_few_tiles(model):
     _, record = run(model, boxes=BOXES, organs=("kidney_left",))
     assert record["tiles"]["computed"] * 20 < record["tiles"]["without_crop"]
@@ -127,7 +139,7 @@ def test_the_prior_works_on_regions(model, atlas):
 
 def test_a_stock_model_takes_an_atlas_and_a_table_of_boxes_but_only_ones_that_fit(model, atlas, tmp_path):
     write_bytes(atlas.to_bytes(), tmp_path / "atlas.npz")
-    assert Predictor(model, atlas=tmp_path / "atlas.npz").run(SCAN).record["prior"]["applied"]
+    assert Predictor(model, atlas=tmp_path / "atlas.npz", step_size=1).run(SCAN).record["prior"]["applied"]
     other = stock_model(tmp_path / "other", spacing=(6.0, 5.0, 5.0))
     with pytest.raises(FBPError, match="lung_left in the atlas but first in the model"):
         Predictor(other, atlas=tmp_path / "atlas.npz")
