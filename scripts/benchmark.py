@@ -130,13 +130,15 @@ def commands(args: Namespace) -> None:
 
 
 def scaling(args: Namespace) -> None:
-    """Each job is run with its model already compiled, but for those marked as first runs."""
+    """All jobs have a step of 0.75. Their models are already compiled, but for those marked as first runs."""
     work, torso = args.work / "benchmark", case_of(args.data, "torso")[0]
     short, small = written(work, "torso", torso), case_of(args.data, "example")[0][40:80, 30:70, 60:80]
     shutil.rmtree(work / "cache", ignore_errors=True)
     jobs = {
         "128³ patches, 9 classes, first run": ("large", short, {}),
+        "128³ patches, 9 classes": ("large", short, {}),
         "128³ patches, 118 classes, first run": ("many", short, {}),
+        "128³ patches, 118 classes": ("many", short, {}),
         "study, first run": ("study", short, {}),
         "study": ("study", short, {}),
         "study, with AVX2 only": ("study", short, {"ONEDNN_MAX_CPU_ISA": "AVX2"}),
@@ -145,7 +147,8 @@ def scaling(args: Namespace) -> None:
     jobs |= {f"study, {n} small scans": ("study", written(work, f"{n} small", small, n), {}) for n in args.counts}
     rows = []
     for name, (model, scans, variables) in jobs.items():
-        measured = timed(work, *ours(args, model, scans, output := work / f"{name} out"), **variables)
+        output = work / f"{name} out"
+        measured = timed(work, *ours(args, model, scans, output), "-step_size", FAST_STEP, **variables)
         record = json.loads((output / "case0.json").read_text())
         rows.append([name, *measured, record["tiles"]["computed"], record["engine"]])
     table(["Job", "Seconds", "Peak GB", "Tiles", "Engine"], rows, 2)
@@ -168,9 +171,10 @@ def report(args: Namespace) -> None:
 
 
 def training(args: Namespace) -> None:
-    """Both planners make one configuration at 1.5 mm, and ours also smooths three scans in four."""
-    workspace = Workspace(args.work / "benchmark/training")
-    cases = {f"{name}{copy}": case_of(args.data, name) for name in ("abdomen", *PAIRS) for copy in "ab"}
+    """Both planners make one configuration at 1.5 mm, and ours also smooths the sharp scans."""
+    names = ["torso"] * 4 if args.thin else ["abdomen", *PAIRS] * 2
+    workspace = Workspace(args.work / f"benchmark/training {len(names)}")
+    cases = {f"{name}{number}": case_of(args.data, name) for number, name in enumerate(names)}
     workspace.write_dataset(DATASET, cases, LABELS, {"target": "soft", "spacing_mm": 1.5, "batch_size": 2})
     planners = {"stock": ("-overwrite_target_spacing", 1.5, 1.5, 1.5), "nnunet-fbp": ("-pl", "FBPPlanner")}
     seconds = {}
@@ -231,4 +235,5 @@ if __name__ == "__main__":
     arguments.add_argument("--model", choices=("starter", "study", "stock"), default="starter", help="for commands")
     arguments.add_argument("--tuned", nargs="*", choices=TUNED, default=TUNED, help="the peers besides stock")
     arguments.add_argument("--counts", type=int, nargs="*", default=[50, 500], help="of small scans, for scaling")
+    arguments.add_argument("--thin", action="store_true", help="plan four torsos, not eight real scans")
     run_parts(arguments, stages, commands, scaling, report, training)

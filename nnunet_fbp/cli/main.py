@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     demo = add_command(commands, "demo", _demo)
     demo.add_argument("output", type=Path, metavar="OUT", help="a new folder")
-    demo.add_argument("--epochs", type=int, default=24, help="of 50 steps each (default: %(default)s)")
+    demo.add_argument("--epochs", type=int, default=10, help="of 50 steps each (default: %(default)s)")
     kernels.add_commands(commands)
     anatomy.add_commands(commands)
     evaluation.add_commands(commands)

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
-from scipy import ndimage
 
 from nnunet_fbp.files import Schema
 from nnunet_fbp.kernel.stack import PADDING_BELOW_HU, Stack
@@ -59,9 +58,11 @@ def measure_edge(stack: Stack) -> Edge | None:
 
 def _crossings(images: NDArray[Any], reach: int) -> tuple[NDArray[np.float32], NDArray[np.float64]]:
     """Return strips that run down the columns from clean air into the body, and the edge's tilt in each."""
-    solid = images > _SKIN_HU
     # The first run of tissue as thick as the reach is the body; clothes and the table's shell are thinner.
-    thick = ndimage.minimum_filter1d(solid, reach, axis=1, origin=-(reach // 2), mode="constant")
+    thick, length = images > _SKIN_HU, 1
+    while length < reach:
+        step = min(length, reach - length)
+        thick, length = thick[:, :-step] & thick[:, step:], length + step
     first = thick.argmax(1)
     span = 4
     tilt = (first[:, 2 * span :] - first[:, : -2 * span]) / (2 * span)

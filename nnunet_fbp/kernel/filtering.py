@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
-from nnunet_fbp.kernel.stack import Stack, padding
+from nnunet_fbp.kernel.stack import Stack, padding, unreal
 from nnunet_fbp.threads import thread_map
 
 FILTER_FREQUENCIES = np.linspace(0, 1.5, 151)  # cycles/mm
@@ -58,17 +58,18 @@ def apply_filter(stack: Stack, kernel_filter: KernelFilter, out: NDArray[Any]) -
     gain = kernel_filter.on_grid(padded, stack.pixel_mm)
     limits = np.iinfo(out.dtype) if out.dtype.kind in "iu" else None
     # Most scans have one field of view, so the costly search for the nearest real pixel is done once.
-    fills: dict[bytes, tuple[NDArray[np.intp], NDArray[np.intp]]] = {}
+    fills: dict[bytes, NDArray[np.intp]] = {}
 
     def filter_slices(first: int) -> None:
         for number in range(first, min(first + _SLICES_PER_TASK, len(out))):
             source = np.ascontiguousarray(stack.slices[number])
             image, outside = source.astype(np.float32), padding(source)
-            key = np.packbits(outside).tobytes()
-            if (fill := fills.get(key)) is None:
-                fills.clear()
-                fill = fills[key] = _nearest_inside(outside)
-            image.ravel()[fill[0]] = image.ravel()[fill[1]]
+            if outside.any() and not (avoided := unreal(source, outside)).all():
+                key = np.packbits(avoided).tobytes()
+                if (nearest := fills.get(key)) is None:
+                    fills.clear()
+                    nearest = fills[key] = _nearest_inside(avoided)
+                image[outside] = image.take(nearest[outside])
             spectrum = fft.rfft2(np.pad(image, widths, "symmetric"))
             spectrum *= gain
             image = fft.irfft2(spectrum, padded, overwrite_x=True)[inner]
@@ -78,9 +79,7 @@ def apply_filter(stack: Stack, kernel_filter: KernelFilter, out: NDArray[Any]) -
     thread_map(filter_slices, range(0, len(out), _SLICES_PER_TASK))
 
 
-def _nearest_inside(outside: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Return the flat index of each padding pixel, and that of the real pixel nearest to it."""
-    if outside.all() or not outside.any():
-        return np.empty(0, np.intp), np.empty(0, np.intp)
+def _nearest_inside(outside: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """Return the flat index of the real pixel nearest to each pixel."""
     nearest = ndimage.distance_transform_edt(outside, return_distances=False, return_indices=True)
-    return np.flatnonzero(outside), np.ravel_multi_index(tuple(nearest[:, outside]), outside.shape)
+    return np.asarray(np.ravel_multi_index(tuple(nearest), outside.shape))
