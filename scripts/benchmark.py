@@ -172,8 +172,8 @@ def report(args: Namespace) -> None:
 
 def training(args: Namespace) -> None:
     """Both planners make one configuration at 1.5 mm, and ours also smooths the sharp scans."""
-    names = ["torso"] * 4 if args.thin else ["abdomen", *PAIRS] * 2
-    workspace = Workspace(args.work / f"benchmark/training {len(names)}")
+    names = ["abdomen", *PAIRS] * 2
+    workspace = Workspace(args.work / "benchmark/training")
     cases = {f"{name}{number}": case_of(args.data, name) for number, name in enumerate(names)}
     workspace.write_dataset(DATASET, cases, LABELS, {"target": "soft", "spacing_mm": 1.5, "batch_size": 2})
     planners = {"stock": ("-overwrite_target_spacing", 1.5, 1.5, 1.5), "nnunet-fbp": ("-pl", "FBPPlanner")}
@@ -235,5 +235,4 @@ if __name__ == "__main__":
     arguments.add_argument("--model", choices=("starter", "study", "stock"), default="starter", help="for commands")
     arguments.add_argument("--tuned", nargs="*", choices=TUNED, default=TUNED, help="the peers besides stock")
     arguments.add_argument("--counts", type=int, nargs="*", default=[50, 500], help="of small scans, for scaling")
-    arguments.add_argument("--thin", action="store_true", help="plan four torsos, not eight real scans")
     run_parts(arguments, stages, commands, scaling, report, training)
