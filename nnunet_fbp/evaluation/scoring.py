@@ -95,7 +95,8 @@ class Evaluation:
                 yield f"{row['organ']:20} {row['method']:20} Dice {row['mean']:.3f}{interval}, n = {row['cases']}"
         for row in self.tests:
             if (row["organ"], row["metric"]) == (_ALL, "dice"):
-                yield f"{row['method']} minus {row['minus']}: {row['mean']:+.4f} in mean Dice, p = {row['p']:.2g}"
+                p = f", p = {row['p']:.2g}" if row["cases"] > 1 else ""
+                yield f"{row['method']} minus {row['minus']}: {row['mean']:+.4f} in mean Dice{p}"
 
     def save(self, folder: Path | str) -> None:
         """Write the three tables as CSV, and together as JSON. What is undefined is left empty."""
