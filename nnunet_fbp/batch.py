@@ -1,7 +1,7 @@
 """Working through many cases, of which any may fail."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -9,6 +9,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.scans.cases import Case
+from nnunet_fbp.threads import thread_imap
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -38,15 +39,18 @@ class Failures(dict[str, str]):
         self[name] = message
         log.error("%s failed: %s", name, message)
 
-    def each(self, cases: Iterable[Case], title: str, work: Callable[[Case], T]) -> dict[Case, T]:
-        """Return the result of each case that does not fail."""
-        results = {}
-        for case in progress(cases, title):
+    def each(self, cases: Collection[Case], title: str, work: Callable[[Case], T], at_once: int = 1) -> dict[Case, T]:
+        """Return the result of each case that does not fail, working on up to `at_once` of them at a time."""
+
+        def attempt(case: Case) -> dict[Case, T]:
             try:
-                results[case] = work(case)
+                return {case: work(case)}
             except Exception as error:
                 self.add(case.name, explain(error))
-        return results
+                return {}
+
+        attempts = thread_imap(attempt, cases, at_once) if at_once > 1 else map(attempt, cases)
+        return {case: result for done in progress(attempts, title, len(cases)) for case, result in done.items()}
 
     def check(self) -> None:
         """Raise a summary, if anything failed."""

@@ -116,8 +116,8 @@ def commands(args: Namespace) -> None:
             "tuned": [*tuned, scans, output, STOCK_STEP],
             "tuned, step 0.75": [*tuned, scans, output, FAST_STEP],
         }
-        is_sparse = record["tiles"]["step_size"] == FAST_STEP
-        for way in (*list(peers)[is_sparse:2], *args.tuned):
+        faster = [] if record["tiles"]["step_size"] == FAST_STEP else ["nnunet-fbp, step 0.75"]
+        for way in (*faster, "stock", *args.tuned):
             results[way] = *timed(work, *peers[way], **peer_cache), sitk.ReadImage(output / "case0.nii.gz")
         stock_s, _, stock_labels = results["stock"]
         rows = []

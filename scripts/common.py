@@ -85,13 +85,13 @@ def labelled(path: Path) -> Labelled:
     return sitk.ReadImage(path), read_organs(path.with_name("labels.nii.gz"))
 
 
-def trained(workspace: Workspace, cases: Callable[[], dict[str, Labelled]], options: Json, *flags: object) -> Path:
+def trained(workspace: Workspace, cases: Callable[[], dict[str, Labelled]], options: Json) -> Path:
     """Return a model trained on all of some cases, going on from wherever an earlier call stopped."""
     model = workspace.model(DATASET)
     if not (model / "plans.json").exists():
         workspace.write_dataset(DATASET, cases(), LABELS, options)
         workspace.run("nnUNetv2_plan_and_preprocess", "-d", 1, "-pl", "FBPPlanner", "-npfp", 1)
-    train(workspace, model, *flags)
+    train(workspace, model)
     return model
 
 

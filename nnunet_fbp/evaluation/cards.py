@@ -75,8 +75,9 @@ def make_card(
     if not any(layer.volumes_ml for layer in layers.values()):
         doubts.append("nothing was labelled")
     adapted = next((record["adaptation"] for record in records if "kernel" in record.get("adaptation", {})), None)
-    if scan is not None:
-        card.picture, card.measurement = planes.greys(scan), measure(scan)
+    card.picture = None if scan is None else planes.greys(scan)
+    if scan is not None and not (adapted and adapted["kernel"]):
+        card.measurement = measure(scan)
     elif adapted:
         kernel = Kernel.model_validate(adapted["kernel"]) if adapted["kernel"] else "the scan shows no kernel"
         card.measurement = Measurement(kernel, adapted["slice_thickness_mm"], "LPS", adapted["kernel_name"])

@@ -13,14 +13,14 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
-from nnunet_fbp.batch import Failures, explain, progress
+from nnunet_fbp.batch import Failures
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.evaluation.metrics import METRICS, compare_masks
 from nnunet_fbp.evaluation.runs import Run, description_of
 from nnunet_fbp.evaluation.statistics import mean_with_interval
 from nnunet_fbp.files import Json, read_json, write_csv, write_json
 from nnunet_fbp.predict.configuration import Labels
-from nnunet_fbp.threads import thread_imap
+from nnunet_fbp.scans.cases import Case
 
 FILE_NAME = "evaluation.json"
 _FORMAT, _VERSION = "nnunet-fbp-evaluation", 1
@@ -130,23 +130,17 @@ def evaluate(labels: Path | str, *predictions: Path | str, tolerance_mm: float =
         raise FBPError(f"{labels} holds several label maps, so the predictions must be folders.")
     dataset, failures = description_of(truths, *runs), Failures()
     organs = Labels.from_dataset(dataset).organs if "labels" in dataset else None
+    ignore = dataset.get("labels", {}).get("ignore")
 
-    def score(case: str) -> list[Json]:
-        rows = []
-        try:
-            truth = truths.labels(case)
-            for method, run in methods.items():
-                scores = _score(
-                    run.labels(case, truth), truth, organs, dataset.get("labels", {}).get("ignore"), tolerance_mm
-                )
-                rows += [{"method": method, "case": case} | row for row in scores]
-        except Exception as error:
-            failures.add(case, explain(error))
-            return []
+    def score(case: Case) -> list[Json]:
+        truth, rows = truths.labels(case.name), []
+        for method, run in methods.items():
+            scores = _score(run.labels(case.name, truth), truth, organs, ignore, tolerance_mm)
+            rows += [{"method": method, "case": case.name} | row for row in scores]
         return rows
 
-    scored = progress(thread_imap(score, truths.cases, limit=_MOST_CASES_IN_MEMORY), "Scoring", len(truths.cases))
-    rows = [row for rows in scored for row in rows]
+    scored = failures.each(truths.cases.values(), "Scoring", score, _MOST_CASES_IN_MEMORY)
+    rows = [row for rows in scored.values() for row in rows]
     return Evaluation(rows, truths.path, {name: run.path for name, run in methods.items()}, failures)
 
 
