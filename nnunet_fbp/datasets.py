@@ -1,5 +1,6 @@
 """The labelled scans of an nnU-Net raw dataset."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -49,13 +50,20 @@ class Dataset:
     @cached_property
     def cases(self) -> dict[Case, Path]:
         """Each training case, with the file of its labels."""
-        from nnunetv2.utilities.utils import get_filenames_of_train_images_and_targets
+        if "dataset" in self.description:
+            from nnunetv2.utilities.utils import get_filenames_of_train_images_and_targets
 
-        found = get_filenames_of_train_images_and_targets(str(self.folder), self.description)
-        return {
-            Case(str(name), tuple(map(volume_file, files["images"]))): Path(files["label"])
-            for name, files in found.items()
-        }
+            listed = get_filenames_of_train_images_and_targets(str(self.folder), self.description)
+            found = {name: (files["images"], files["label"]) for name, files in listed.items()}
+        else:  # nnU-Net would start twelve processes to match every name against every other.
+            ending, found = self.description["file_ending"], {}
+            for path in sorted((self.folder / "imagesTr").glob(f"[!.]*{ending}")):
+                if not (match := re.fullmatch(r"(.+)_\d{4}", path.name.removesuffix(ending))):
+                    raise FBPError(f"{path} must be named CASE_0000{ending}, with the number of its channel.")
+                found.setdefault(match[1], ([], self.folder / "labelsTr" / (match[1] + ending)))[0].append(path)
+        if not found:
+            raise FBPError(f"{self.folder} has no training scan. Check imagesTr, and file_ending in dataset.json.")
+        return {Case(name, tuple(map(volume_file, found[name][0]))): Path(found[name][1]) for name in sorted(found)}
 
     def read(self, case: Case) -> tuple[list[sitk.Image], sitk.Image]:
         """Return a case's channels and its label map, all checked."""

@@ -97,3 +97,8 @@ def write_csv(rows: Iterable[Iterable[object]], path: Path) -> None:
 def digest(content: object) -> str:
     """Return a short fingerprint of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def stamp(paths: Iterable[Path]) -> str:
+    """Return a digest that changes when one of some files does, without reading them."""
+    return digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()])

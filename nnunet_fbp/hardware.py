@@ -1,13 +1,8 @@
 """What this computer offers to torch."""
 
-import ctypes
-import platform
-
 import torch
 
 from nnunet_fbp.errors import FBPError
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def choose_device(name: str | None = None) -> torch.device:
@@ -25,11 +20,3 @@ def has_bf16(device: torch.device) -> bool:
     # oneDNN's own answer includes emulation, but also heeds a limit set by ONEDNN_MAX_CPU_ISA.
     is_native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return bool(is_native and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. Faulting each activation in anew costs a third of a training step."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)

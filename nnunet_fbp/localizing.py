@@ -12,6 +12,7 @@ from nnunet_fbp.batch import progress
 from nnunet_fbp.datasets import Dataset
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import replacing, write_bytes
+from nnunet_fbp.memory import keep_freed_memory
 from nnunet_fbp.predict.model import LOCALIZER_KEY, Model
 from nnunet_fbp.scans.cases import Case, find_cases
 from nnunet_fbp.scans.volumes import VolumeFile
@@ -54,7 +55,7 @@ def train_localizer(
         del examples[4::5]
     checkpoint = place.with_name(f"{place.name}.resume")
     checkpoint.parent.mkdir(parents=True, exist_ok=True)
-    hardware.keep_freed_memory()
+    keep_freed_memory()
     localizer = train(
         examples,
         design,

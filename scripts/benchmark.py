@@ -174,6 +174,7 @@ def training(args: Namespace) -> None:
     """Both planners make one configuration at 1.5 mm, and ours also smooths the sharp scans."""
     names = ["abdomen", *PAIRS] * 2
     workspace = Workspace(args.work / "benchmark/training")
+    shutil.rmtree(workspace.folder, ignore_errors=True)
     cases = {f"{name}{number}": case_of(args.data, name) for number, name in enumerate(names)}
     workspace.write_dataset(DATASET, cases, LABELS, {"target": "soft", "spacing_mm": 1.5, "batch_size": 2})
     planners = {"stock": ("-overwrite_target_spacing", 1.5, 1.5, 1.5), "nnunet-fbp": ("-pl", "FBPPlanner")}

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _SEARCH_MODULE = "nnunetv2.utilities.find_class_by_name"
 # (the package that nnU-Net searches, class name) -> the module that defines it
 _CLASSES = {
+    ("nnunetv2.experiment_planning", "FBPFingerprintExtractor"): "nnunet_fbp.plugin.fingerprint",
     ("nnunetv2.experiment_planning", "FBPPlanner"): "nnunet_fbp.plugin.planner",
     ("nnunetv2.preprocessing", "FBPPreprocessor"): "nnunet_fbp.plugin.preprocessor",
     ("nnunetv2.training.nnUNetTrainer", "FBPTrainer"): "nnunet_fbp.plugin.trainer",
@@ -32,6 +33,9 @@ def _wrap_search(module: ModuleType) -> None:
 
     @wraps(search)
     def find(folder: str, class_name: str, current_module: str, *args: Any, **kwargs: Any) -> Any:
+        # The fingerprint is taken before the planner is looked up, so only the command line tells whom it is for.
+        if class_name == "DatasetFingerprintExtractor" and {"FBPPlanner", "-pl=FBPPlanner"} & set(sys.argv):
+            class_name = "FBPFingerprintExtractor"
         if home := _CLASSES.get((current_module, class_name)):
             return getattr(import_module(home), class_name)
         return search(folder, class_name, current_module, *args, **kwargs)

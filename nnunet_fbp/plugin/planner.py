@@ -2,13 +2,13 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
 from nnunetv2.experiment_planning.experiment_planners.default_experiment_planner import ExperimentPlanner
+from numpy.typing import NDArray
 
 from nnunet_fbp.adaptation import measure, names_profile, profile, stack_of
 from nnunet_fbp.batch import progress
@@ -17,30 +17,21 @@ from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import Json, read_json, validate, write_json
 from nnunet_fbp.kernel.filtering import KernelFilter
 from nnunet_fbp.kernel.histogram import quantiles
-from nnunet_fbp.kernel.profile import Measurement, Profile
-from nnunet_fbp.kernel.stack import Stack
+from nnunet_fbp.kernel.profile import Profile
 from nnunet_fbp.plugin import workspace
 from nnunet_fbp.plugin.architecture import plan_architecture
+from nnunet_fbp.plugin.census import Facts, Sample, intensities, sample_of, take_census
 from nnunet_fbp.plugin.finetuning import taken_from
 from nnunet_fbp.plugin.options import Options, Schedule
 from nnunet_fbp.plugin.treatment import Treatment
 from nnunet_fbp.predict.model import PLANS_VERSION, Model
 from nnunet_fbp.scans.cases import Case, find_cases
-from nnunet_fbp.scans.grid import Grid
+from nnunet_fbp.scans.grid import Grid, reorientation
 from nnunet_fbp.threads import thread_imap
 
 _CONFIGURATION = "3d_fullres"
 _PAPER_SPACING_MM = 1.5
-_SAMPLED_SLICES = 24
-
-
-@dataclass(frozen=True)
-class _Facts:
-    """What planning keeps of one training scan. Vectors are (z, y, x) once the scan is turned to the body's axes."""
-
-    measurement: Measurement
-    spacing_mm: list[float]
-    shape: list[int]
+_SAMPLED_SLICES = 12
 
 
 class FBPPlanner(ExperimentPlanner):
@@ -56,6 +47,8 @@ class FBPPlanner(ExperimentPlanner):
         self.options = validate(Options, self.raw.description.get("fbp", {}), source)
         if misspelt := [key for key in self.raw.description if key != "fbp" and key.strip().lower() == "fbp"]:
             raise FBPError(f'dataset.json has a section "{misspelt[0]}". It must be spelt "fbp".')
+        if self.options.base_model and self.overwrite_target_spacing is not None:
+            raise FBPError('"base_model" sets the spacing. Leave -overwrite_target_spacing out.')
         if not self.raw.ct_channels:
             raise FBPError(
                 f"FBPPlanner is for CT, but no channel of {self.dataset_name} is named CT. "
@@ -66,25 +59,25 @@ class FBPPlanner(ExperimentPlanner):
         """Measure, decide, tell the user and save the plans."""
         target, base = self._target(), self._base_model()
         shared, shared_configuration = taken_from(base, self.raw.channel_count) if base else ({}, {})
-        facts = list(
-            progress(thread_imap(self._survey, self.raw.cases), "Measuring training scans", len(self.raw.cases))
-        )
-        measurements = [fact.measurement for fact in facts]
+        facts = list(take_census(self.raw).values())
+        measurements = [fact.kernels[self.raw.ct_channels[0]] for fact in facts]
         treatment = self._treatment(Profile.of(measurements), target)
         filters = list(map(treatment.filter_for, measurements))
-        configuration = self._configuration(facts, shared_configuration)
+        spacings, shapes = np.array([_in_lps(fact.grid) for fact in facts]).swapaxes(0, 1)
+        configuration = self._configuration(spacings, shapes, shared_configuration)
+        statistics = {} if base else self._intensities(facts, treatment, filters)
         self.plans: Json = {
             "dataset_name": self.dataset_name,
             "plans_name": self.plans_identifier,
-            "original_median_spacing_after_transp": np.median([fact.spacing_mm for fact in facts], 0).tolist(),
-            "original_median_shape_after_transp": np.median([fact.shape for fact in facts], 0).astype(int).tolist(),
+            "original_median_spacing_after_transp": np.median(spacings, 0).tolist(),
+            "original_median_shape_after_transp": np.median(shapes, 0).astype(int).tolist(),
             "image_reader_writer": "SimpleITKIOWithReorient",
             "transpose_forward": [0, 1, 2],
             "transpose_backward": [0, 1, 2],
             "configurations": {_CONFIGURATION: configuration},
             "experiment_planner_used": type(self).__name__,
             "label_manager": "LabelManager",
-            "foreground_intensity_properties_per_channel": {} if base else self._intensities(treatment, filters),
+            "foreground_intensity_properties_per_channel": statistics,
             **shared,
             "fbp": {
                 "version": PLANS_VERSION,
@@ -128,11 +121,6 @@ class FBPPlanner(ExperimentPlanner):
             raise FBPError(f"The target {path}, named in dataset.json, does not exist.")
         return path
 
-    def _survey(self, case: Case) -> _Facts:
-        scan = self._read_ct(case)
-        array, spacing_mm = Grid.of(scan).in_lps(sitk.GetArrayViewFromImage(scan))
-        return _Facts(measure(scan), spacing_mm, list(array.shape))
-
     def _target_scans(self, target: Path | str) -> list[Case]:
         return find_cases(target, channels=self.raw.channel_count)
 
@@ -163,8 +151,7 @@ class FBPPlanner(ExperimentPlanner):
         print("Target site:", *measured.describe(), sep="\n  ")
         return treatment.toward(measured) if measured.groups else treatment
 
-    def _configuration(self, facts: Sequence[_Facts], shared: Json) -> Json:
-        spacings = np.array([fact.spacing_mm for fact in facts])
+    def _configuration(self, spacings: NDArray[np.float64], shapes: NDArray[np.float64], shared: Json) -> Json:
         if shared:
             spacing = shared["spacing"]
         elif self.overwrite_target_spacing is not None:
@@ -178,7 +165,7 @@ class FBPPlanner(ExperimentPlanner):
             "preprocessor_name": "FBPPreprocessor",
             "batch_size": self.options.batch_size,
             "patch_size": [self.options.patch_size] * 3,
-            "median_image_size_in_voxels": np.median(spacings * [f.shape for f in facts] / spacing, 0).round().tolist(),
+            "median_image_size_in_voxels": np.median(spacings * shapes / spacing, 0).round().tolist(),
             "spacing": spacing,
             "architecture": plan_architecture(self.options, spacing),
             "batch_dice": True,
@@ -195,31 +182,33 @@ class FBPPlanner(ExperimentPlanner):
             }
         return configuration | shared
 
-    def _intensities(self, treatment: Treatment, filters: Sequence[KernelFilter | None]) -> Json:
-        """Return the fingerprint's intensities, which precede adaptation, retaken if that changes any scan."""
-        statistics: Json = dict(self.dataset_fingerprint["foreground_intensity_properties_per_channel"])
-        if not (treatment.target_quantiles or any(filters)):
-            return statistics
+    def _intensities(
+        self, facts: Sequence[Facts], treatment: Treatment, filters: Sequence[KernelFilter | None]
+    ) -> Json:
+        """Return each channel's statistics. Unlike the fingerprint's, they are of the scans once adapted."""
 
-        def sample(case: Case, kernel_filter: KernelFilter | None) -> np.typing.NDArray[Any]:
+        def adapted_sample(case: Case, plain: Sample, kernel_filter: KernelFilter | None) -> Sample:
+            if not (plain.size and (kernel_filter or treatment.target_quantiles)):
+                return plain
             scan, labels = self.raw.read_ct(case)
-            stack = stack_of(scan)
-            few = stack.spread(_SAMPLED_SLICES)
-            grid = Grid(
-                stack.slices[few].shape, (*stack.pixel_mm[::-1], stack.thickness_mm), (0, 0, 0), tuple(np.eye(3).flat)
-            )
-            values = sitk.GetArrayFromImage(treatment.apply_with(grid.image(stack.slices[few]), kernel_filter))
-            values = values[Stack.of(*Grid.of(scan).in_lps(sitk.GetArrayViewFromImage(labels))).slices[few] > 0]
-            return np.random.default_rng(0).choice(values, 20_000) if values.size else values
+            stack, masks = stack_of(scan), stack_of(labels).slices
+            labelled = np.flatnonzero(masks.any((1, 2)))
+            few = labelled[:: -(-len(labelled) // _SAMPLED_SLICES)]
+            spacing_mm, upright = (*stack.pixel_mm[::-1], stack.thickness_mm), tuple(np.eye(3).flat)
+            part = Grid((len(few), *masks.shape[1:]), spacing_mm, (0, 0, 0), upright).image(stack.slices[few])
+            adapted = treatment.apply(part, kernel_filter, whole=scan)
+            return sample_of(sitk.GetArrayViewFromImage(adapted)[masks[few] > 0], self.raw)
 
-        values = np.concatenate(
-            list(thread_imap(lambda pair: sample(*pair), zip(self.raw.cases, filters, strict=True)))
-        )
-        if values.size:
-            names = "min", "percentile_00_5", "median", "percentile_99_5", "max", "mean", "std"
-            figures = *np.percentile(values, [0, 0.5, 50, 99.5, 100]), values.mean(), values.std()
-            statistics[str(self.raw.ct_channels[0])] = dict(zip(names, map(float, figures), strict=True))
-        return statistics
+        channels, first = list(zip(*(fact.samples for fact in facts), strict=True)), self.raw.ct_channels[0]
+        jobs = zip(self.raw.cases, channels[first], filters, strict=True)
+        channels[first] = tuple(thread_imap(lambda job: adapted_sample(*job), jobs))
+        return {str(number): intensities(samples) for number, samples in enumerate(channels)}
+
+
+def _in_lps(grid: Grid) -> tuple[list[float], list[int]]:
+    """Return a scan's spacing and shape as (z, y, x), once it is turned to the body's axes."""
+    axes, _ = reorientation(grid.orientation, "LPS")
+    return [grid.spacing_mm[2 - axis] for axis in axes], [grid.shape_zyx[axis] for axis in axes]
 
 
 def _describe(treatment: Treatment, filters: Sequence[KernelFilter | None]) -> list[str]:

@@ -17,6 +17,7 @@ from atlas import Atlas, AtlasError
 from nnunet_fbp import hardware
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import Json, replacing
+from nnunet_fbp.memory import keep_freed_memory
 from nnunet_fbp.plugin import cpu, workspace
 from nnunet_fbp.plugin.augmentation import KernelTransform
 from nnunet_fbp.plugin.finetuning import load_weights, take_over_loading
@@ -59,7 +60,7 @@ class FBPTrainer(nnUNetTrainer):
             device = hardware.choose_device()
         if device.type == "cpu":
             torch.set_num_threads(cpu_count())  # nnU-Net has set one thread, expecting a GPU.
-            hardware.keep_freed_memory()
+            keep_freed_memory()
         # The model folder travels to other people, and these sections name paths and cases.
         dataset_json = {key: value for key, value in dataset_json.items() if key not in ("fbp", "dataset")}
         super().__init__(workspace.plans_for_training(plans), configuration, fold, dataset_json, device)

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 import SimpleITK as sitk
 
-from nnunet_fbp.adaptation import decide, filter_scan, measure, stack_of
+from nnunet_fbp.adaptation import decide, filter_scan, stack_of
 from nnunet_fbp.files import Schema
 from nnunet_fbp.kernel.filtering import KernelFilter
 from nnunet_fbp.kernel.fit import filtered, fit_filter
@@ -43,14 +43,12 @@ class Treatment(Schema):
         found = decide(measurement, self.target, cohort=self.training, gaussian=self.method == "gaussian").filter
         return found if found and found.sigma_mm > 0 else None
 
-    def apply(self, scan: sitk.Image) -> sitk.Image:
-        """Return a training scan as the network will see it, on its own grid."""
-        return self.apply_with(scan, self.filter_for(measure(scan)) if self.target else self._blur)
-
-    def apply_with(self, scan: sitk.Image, kernel_filter: KernelFilter | None) -> sitk.Image:
-        """Do as `apply`, given the scan's filter."""
+    def apply(
+        self, scan: sitk.Image, kernel_filter: KernelFilter | None, whole: sitk.Image | None = None
+    ) -> sitk.Image:
+        """Return a training scan, or some slices of the scan `whole`, as the network will see it."""
         if self.target_quantiles:
-            own, target = quantiles(stack_of(scan)), np.array(self.target_quantiles)
+            own, target = quantiles(stack_of(scan if whole is None else whole)), np.array(self.target_quantiles)
             return Grid.of(scan).image(match_histogram(sitk.GetArrayViewFromImage(scan), own, target))
         return filter_scan(scan, kernel_filter) if kernel_filter else scan
 

@@ -6,7 +6,7 @@ from typing import Self
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.files import Json
 
-_REORIENTING_READERS = {"SimpleITKIOWithReorient": "RAS", "NibabelIOWithReorient": "RAS"}
+REORIENTING_READERS = {"SimpleITKIOWithReorient": "RAS", "NibabelIOWithReorient": "RAS"}
 _ANISOTROPY = 3  # nnU-Net's ANISO_THRESHOLD
 
 
@@ -122,7 +122,7 @@ class Configuration:
             spacing_mm=tuple(values["spacing"]),
             patch_size=tuple(values["patch_size"]),
             transpose=tuple(plans["transpose_forward"]),
-            orientation=_REORIENTING_READERS.get(plans["image_reader_writer"]),
+            orientation=REORIENTING_READERS.get(plans["image_reader_writer"]),
             channels=tuple(Channel(*scheme, statistics[str(i)]) for i, scheme in enumerate(schemes)),
             labels=Labels.from_dataset(dataset),
             image_interpolation=Interpolation.from_plans(

@@ -12,7 +12,7 @@ import SimpleITK as sitk
 from nnunet_fbp.adaptation import decide, measure
 from nnunet_fbp.batch import Failures, explain, progress
 from nnunet_fbp.errors import FBPError
-from nnunet_fbp.files import Json, digest, read_json, remove_partials, write_json
+from nnunet_fbp.files import Json, read_json, remove_partials, stamp, write_json
 from nnunet_fbp.kernel.profile import Profile
 from nnunet_fbp.predict.predictor import Predictor, Prepared
 from nnunet_fbp.predict.record import Record, read_record, record_path
@@ -144,9 +144,7 @@ def _foreign_files(predictor: Predictor, job: Job, cases: Iterable[Case]) -> Ite
 
 
 def _source_digest(job: Job, case: Case) -> str:
-    paths = [path for source in case.sources for path in source.paths]
-    paths += [job.previous_stage / case.file_name] if job.previous_stage else []
-    return digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()])
+    return stamp(case.paths + ([job.previous_stage / case.file_name] if job.previous_stage else []))
 
 
 def _outputs(predictor: Predictor, job: Job, case: Case) -> list[Path]:

@@ -29,7 +29,7 @@ class Frame:
     def of(cls, channels: Sequence[sitk.Image], configuration: Configuration) -> Self:
         """Lay the network's grid over a scan, exactly as nnU-Net would."""
         uncut = cls.on(Grid.of(channels[0]), configuration)
-        crop = _nonzero_box([uncut.view(sitk.GetArrayViewFromImage(channel)) for channel in channels])
+        crop = nonzero_box([uncut.view(sitk.GetArrayViewFromImage(channel)) for channel in channels])
         return cls.on(uncut.grid, configuration, crop)
 
     @classmethod
@@ -81,7 +81,7 @@ class Frame:
         return Grid.from_affine(self.grid.affine @ index_map, self.shape)
 
 
-def _nonzero_box(arrays: Sequence[NDArray[Any]]) -> Box:
+def nonzero_box(arrays: Sequence[NDArray[Any]]) -> Box:
     """Return nnU-Net's crop. Searching from the faces inward ends at once on CT, where air is not zero."""
     box = []
     for axis, size in enumerate(arrays[0].shape):

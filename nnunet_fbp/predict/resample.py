@@ -93,7 +93,10 @@ def resample(values: Floats, maps: Sequence[AxisMap], box: Box) -> Floats:
 def present(labels: NDArray[np.integer]) -> NDArray[np.intp]:
     """Return the values in a label map, in order."""
     low, high = labels.min(), labels.max()
-    return np.array([low], np.intp) if low == high else np.flatnonzero(np.bincount(labels.ravel()))
+    if low == high:
+        return np.array([low], np.intp)
+    flat = labels.ravel()  # Labels come in runs, and counting only the start of each is several times as fast.
+    return np.flatnonzero(np.bincount(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0])))
 
 
 def winners(scores: Floats) -> NDArray[np.int16]:

@@ -49,6 +49,11 @@ class Case:
         return self.name + self.sources[0].ending
 
     @property
+    def paths(self) -> list[Path]:
+        """The files of all channels."""
+        return [path for source in self.sources for path in source.paths]
+
+    @property
     def is_dicom(self) -> bool:
         """Whether the scan is a DICOM series."""
         return not isinstance(self.sources[0], VolumeFile)
@@ -138,7 +143,7 @@ def check_no_overwrite(cases: Iterable[Case], outputs: Iterable[Path]) -> None:
     def identity(path: Path) -> tuple[int, int]:
         return path.stat().st_dev, path.stat().st_ino
 
-    inputs = {identity(path) for case in cases for source in case.sources for path in source.paths if path.exists()}
+    inputs = {identity(path) for case in cases for path in case.paths if path.exists()}
     for output in outputs:
         if output.exists() and identity(output) in inputs:
             raise FBPError(f"The result would overwrite the input {output}. Choose another place for it.")

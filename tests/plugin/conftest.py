@@ -1,13 +1,11 @@
-import json
-
 import pytest
+from nnunetv2.experiment_planning.plan_and_preprocess_api import extract_fingerprints
 
 from nnunet_fbp.scans.volumes import write_volume
 from nnunet_fbp.simulation.phantom import LABELS
 from nnunet_fbp.simulation.scanner import Protocol
 from nnunet_fbp.simulation.sites import Workspace, scan_phantom
 from tests.support.bodies import scanned
-from tests.support.models import STATISTICS
 from tests.support.sites import Site
 
 OPTIONS = {"epochs": 2, "steps_per_epoch": 3, "patch_size": 16, "features": 4, "spacing_mm": 3.0, "seed": 0}
@@ -34,13 +32,5 @@ def make_dataset():
 def site(tmp_path, monkeypatch, make_dataset):
     for key, value in make_dataset(tmp_path).environment.items():
         monkeypatch.setenv(key, value)
-    site = Site(tmp_path)
-    site.preprocessed.mkdir(parents=True)
-    fingerprint = {
-        "spacings": [[6.0, 1.0, 1.0]] * 5,
-        "shapes_after_crop": [[16, 128, 128]] * 5,
-        "median_relative_size_after_cropping": 1.0,
-        "foreground_intensity_properties_per_channel": {"0": STATISTICS},
-    }
-    (site.preprocessed / "dataset_fingerprint.json").write_text(json.dumps(fingerprint))
-    return site
+    extract_fingerprints([1], "FBPFingerprintExtractor")
+    return Site(tmp_path)

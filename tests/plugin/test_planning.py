@@ -15,7 +15,6 @@ from nnunet_fbp import FBPError, Profile
 from nnunet_fbp.plugin.augmentation import KernelTransform
 from nnunet_fbp.scans.volumes import write_volume
 from tests.support.bodies import small_scan
-from tests.support.models import STATISTICS
 from tests.support.sites import trainer
 
 
@@ -55,7 +54,8 @@ def test_stock_prediction_prepares_a_scan_as_training_does_but_never_blurs_it(si
     data, _, _ = configuration.preprocessor_class(False).run_case(
         files, None, manager, configuration, str(site.raw / "dataset.json")
     )
-    assert data[0] * STATISTICS["std"] + STATISTICS["mean"] == pytest.approx(site.case(plain, "secret0")[0], abs=0.1)
+    statistics = plain["foreground_intensity_properties_per_channel"]["0"]
+    assert data[0] * statistics["std"] + statistics["mean"] == pytest.approx(site.case(plain, "secret0")[0], abs=0.1)
 
 
 @pytest.mark.parametrize("method", ["gaussian", "common", "blur"])

@@ -1,0 +1,13 @@
+"""Telling glibc's allocator how a program that works on large arrays uses memory."""
+
+import ctypes
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
+
+
+def keep_freed_memory() -> None:
+    """Reuse large blocks, in every thread. Faulting each array in anew costs a third of a training step."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 1 << 30), (_M_ARENA_MAX, 1)):
+            ctypes.CDLL("libc.so.6").mallopt(option, value)

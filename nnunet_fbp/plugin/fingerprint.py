@@ -1,0 +1,51 @@
+"""FBPFingerprintExtractor: nnU-Net's fingerprint, from the same reading of each scan that FBPPlanner needs."""
+
+from math import prod
+
+import numpy as np
+from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import DatasetFingerprintExtractor
+from nnunetv2.utilities.dataset_name_id_conversion import maybe_convert_to_dataset_name
+
+from nnunet_fbp.datasets import Dataset
+from nnunet_fbp.files import Json, read_json, write_json
+from nnunet_fbp.plugin import workspace
+from nnunet_fbp.plugin.census import intensities, take_census
+from nnunet_fbp.predict.configuration import REORIENTING_READERS
+from nnunet_fbp.scans.grid import reorientation
+
+_READERS = dict.fromkeys(("None", "SimpleITKIO", "NibabelIO")) | REORIENTING_READERS
+
+
+class FBPFingerprintExtractor:
+    """Any planner can use its file. What is not CT, or has a reader of its own, is left to nnU-Net."""
+
+    def __init__(self, dataset_name_or_id: str | int, num_processes: int = 8, verbose: bool = False) -> None:
+        self.show_progress_bar = True
+        self._name, self._workers = maybe_convert_to_dataset_name(dataset_name_or_id), num_processes
+
+    def run(self, overwrite_existing: bool = False) -> Json:
+        """Write dataset_fingerprint.json, unless one is to be kept."""
+        path = workspace.preprocessed_folder(self._name) / "dataset_fingerprint.json"
+        if path.exists() and not overwrite_existing:
+            return read_json(path)
+        dataset = Dataset.open(self._name)
+        reader = dataset.description.get("overwrite_image_reader_writer", "None")
+        if not dataset.ct_channels or reader not in _READERS:
+            return dict(DatasetFingerprintExtractor(self._name, self._workers).run(overwrite_existing))
+        facts = take_census(dataset, self._workers, shown=self.show_progress_bar).values()
+        spacings, shapes = [], []
+        for fact in facts:
+            axes, _ = reorientation(fact.grid.orientation, _READERS[reader] or fact.grid.orientation)
+            spacings.append([fact.grid.spacing_mm[2 - axis] for axis in axes])
+            shapes.append([fact.cropped_zyx[axis] for axis in axes])
+        channels = zip(*(fact.samples for fact in facts), strict=True)
+        fingerprint = {
+            "foreground_intensity_properties_per_channel": {str(i): intensities(c) for i, c in enumerate(channels)},
+            "median_relative_size_after_cropping": float(
+                np.median([prod(fact.cropped_zyx) / prod(fact.grid.shape_zyx) for fact in facts])
+            ),
+            "shapes_after_crop": shapes,
+            "spacings": spacings,
+        }
+        write_json(fingerprint, path)
+        return fingerprint
