@@ -22,7 +22,7 @@ class Compiled(torch.nn.Module):
             partial(model.network, fold),
             (configuration.input_count, *configuration.patch_size),
             fold.digest,
-            keep_head=True,
+            as_is=True,
         )
         self.engine = load_engine(network, "cpu", one_at_a_time=True)
 

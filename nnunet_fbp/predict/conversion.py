@@ -45,14 +45,14 @@ class Network:
     build: Callable[[], "torch.nn.Module"]
     input_shape: tuple[int, ...]  # without the batch
     key: object = None
-    keep_head: bool = False
+    as_is: bool = False  # forbids rearranging it
 
     def parts(self) -> tuple["torch.nn.Module", Head | None]:
         """Build the network. If it has more classes than features, its head is taken off."""
         import torch
 
         module: Any = self.build()
-        if self.keep_head or not _is_nnunets(module):
+        if self.as_is or not _is_nnunets(module):
             return module, None
         last = module.decoder.seg_layers[-1]
         if last.out_channels <= last.in_channels:
@@ -77,7 +77,7 @@ def import_openvino() -> Any:
 
 def converted(network: Network) -> tuple[bytes, bytes, Head | None]:
     """Return OpenVINO's graph and weights of a network, and its head if that is set apart."""
-    key = ["openvino", import_openvino().__version__, network.key, network.input_shape, network.keep_head]
+    key = ["openvino", import_openvino().__version__, network.key, network.input_shape, network.as_is]
     archive = zipfile.ZipFile(io.BytesIO(cached(key, lambda: _convert(network)) if network.key else _convert(network)))
     head = Head(np.load(archive.open("head.npy"))) if "head.npy" in archive.namelist() else None
     return archive.read("model.xml"), archive.read("model.bin"), head
@@ -89,9 +89,13 @@ def _convert(network: Network) -> bytes:
     ov = import_openvino()
     from openvino.frontend.pytorch.ts_decoder import TorchScriptPythonDecoder
 
+    from nnunet_fbp.predict.decoder import MergedDecoder
+
     log.info("Compiling the network for this processor. Later runs start faster.")
     module: Any
     (module, head), shape = network.parts(), [1, *network.input_shape]
+    if _is_nnunets(module) and type(module.decoder).__name__ == "UNetDecoder" and not network.as_is:
+        module.decoder = MergedDecoder(module.decoder)
     # Tracing runs the network in full precision, which on a whole tile takes gigabytes.
     example = torch.zeros([*shape[:2], *2 * np.prod(module.encoder.strides, 0)] if _is_nnunets(module) else shape)
     buffer = io.BytesIO()

@@ -25,7 +25,7 @@ def export_labels(scores: Scores, labels: NDArray[np.integer], frame: Frame, kep
     target = frame.view(voxels)
     table = np.zeros(np.iinfo(coding.dtype).max + 1, coding.dtype)
     table[list(kept)] = list(kept)
-    every_head = coding.labels.has_regions or coding.depth is None
+    every_head = coding.labels.has_regions or coding.is_exact
 
     def fill(box: Box) -> None:
         source = support(frame.outward, box)
@@ -55,7 +55,7 @@ def export_probabilities(scores: Scores, frame: Frame) -> Floats:
     targets = [frame.view(plane) for plane in result]
 
     def fill(box: Box) -> None:
-        values = resample(scores.read(support(frame.outward, box), range(len(targets))), frame.outward, box)
+        values = resample(scores.read_all(support(frame.outward, box)), frame.outward, box)
         for target, plane in zip(targets, scores.coding.probabilities(values), strict=True):
             target[box] = plane
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from atlas import Atlas, Body, Prior, Review
 from nnunet_fbp.errors import FBPError
 from nnunet_fbp.predict.boxes import whole
+from nnunet_fbp.predict.coding import Coding
 from nnunet_fbp.predict.configuration import Configuration
 from nnunet_fbp.predict.ensemble import Ensemble
 from nnunet_fbp.predict.export import export_labels, export_probabilities, label_counts
@@ -19,7 +20,7 @@ from nnunet_fbp.predict.locating import Locate
 from nnunet_fbp.predict.record import Record, box_entry, prior_entry
 from nnunet_fbp.predict.regions import Place, Search
 from nnunet_fbp.predict.resample import Floats
-from nnunet_fbp.predict.scores import DEPTH, Coding, Scores
+from nnunet_fbp.predict.scores import Scores
 from nnunet_fbp.predict.segment import Segmentation
 from nnunet_fbp.predict.settings import Settings
 from nnunet_fbp.predict.tiling import FAST_STEP, STOCK_STEP, Lattice
@@ -93,7 +94,7 @@ class Pipeline:
             data,
             self.ensemble,
             Lattice.around(extent or whole(frame.shape), frame.shape, tile_shape, step),
-            Coding(self.configuration.labels, None if settings.exact else DEPTH),
+            Coding(self.configuration.labels, settings.exact),
             show_progress=settings.show_progress,
         )
         searched: dict[str, list[str]] = {name: [] if search else ["the whole scan"] for name in organs}

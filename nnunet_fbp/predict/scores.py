@@ -1,84 +1,42 @@
-"""The network's scores over a scan, stored only for the classes that stand a chance in each block.
-
-A class's score is its logit's lead over a floor: `depth` below the best class, or for a region's
-sigmoid below zero. In each block, a tile keeps the classes that win somewhere and their three nearest
-rivals. The rest count as on the floor there, and take no memory.
-"""
+"""The weighted mean of the tiles' scores over a scan, in blocks that store only the scores that vary."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special
 
-from nnunet_fbp.errors import FBPError
 from nnunet_fbp.predict.boxes import Box, blocks, overlap, shape_of, whole, within
-from nnunet_fbp.predict.configuration import Labels
-from nnunet_fbp.predict.resample import Floats, present, winners
+from nnunet_fbp.predict.coding import RULED_OUT, Coded, Coding
+from nnunet_fbp.predict.resample import Floats, present
 from nnunet_fbp.threads import thread_map
 
-DEPTH = 10.0  # A class this far below the best has a probability under 0.005%.
 _BLOCK = (32, 32, 32)
-_MOST_RIVALS = 3
-
-Heads = dict[int, Floats]
-
-
-@dataclass(frozen=True)
-class Coding:
-    """The way between logits, scores and labels. With no `depth`, scores are the logits themselves."""
-
-    labels: Labels
-    depth: float | None
-
-    def scores(self, logits: Floats) -> tuple[list[int], Floats]:
-        """Return the heads that win somewhere in a block, and their nearest rivals, with their scores."""
-        best = logits.max(0)
-        if not np.isfinite(best).all():
-            raise FBPError("The network's output is not finite. Its weights may be damaged.")
-        if self.depth is None:
-            return list(range(len(logits))), logits
-        if not self.labels.has_regions:
-            logits -= best
-        peaks = logits.reshape(len(logits), -1).max(1)
-        ranked = np.argsort(-peaks, kind="stable")[: np.count_nonzero(peaks >= 0) + _MOST_RIVALS]
-        heads = sorted(ranked[peaks[ranked] > -self.depth].tolist()) or [0]
-        scores = logits[heads]
-        scores += np.float32(self.depth)
-        return heads, np.maximum(scores, 0, out=scores)
-
-    def decide(self, heads: Sequence[int], scores: Floats) -> NDArray[np.integer]:
-        """Return the labels of some heads' scores, the heads being in order."""
-        values = np.array(self.labels.values, self.dtype)[list(heads)]
-        if not self.labels.has_regions:
-            return np.asarray(values.take(winners(scores)))
-        result = np.zeros(scores.shape[1:], self.dtype)
-        for value, plane in zip(values, scores, strict=True):
-            result[plane > (self.depth or 0)] = value
-        return result
-
-    def probabilities(self, scores: Floats) -> Floats:
-        """Return the probabilities of all heads' scores."""
-        has_regions = self.labels.has_regions
-        return np.asarray(
-            special.expit(scores - np.float32(self.depth or 0)) if has_regions else special.softmax(scores, 0)
-        )
-
-    @property
-    def dtype(self) -> type[np.uint8] | type[np.uint16]:
-        """The type of a label map."""
-        return np.uint8 if max(self.labels.values) < 256 else np.uint16
 
 
 @dataclass(frozen=True)
 class Part:
-    """Some heads' scores in one of a tile's `pieces`, already multiplied by `weight`."""
+    """A tile's scores in one of its `pieces`. Their planes are already multiplied by `weight`."""
 
     box: Box
-    heads: list[int]
-    weighted: Floats
+    coded: Coded
     weight: Floats
+
+
+@dataclass
+class _Block:
+    """A head's score is its plane, or without one its level. `tiles` holds each tile's place, weight and levels."""
+
+    box: Box
+    levels: Floats
+    planes: dict[int, Floats] = field(default_factory=dict)
+    tiles: list[tuple[Box, Floats, Floats]] = field(default_factory=list)
+
+    def plane(self, head: int, fill: float | None = None) -> Floats:
+        """Return a head's plane, which is made from `fill` or the head's level if there is none."""
+        if head not in self.planes:
+            self.planes[head] = np.full(shape_of(self.box), self.levels[head] if fill is None else fill, np.float32)
+        return self.planes[head]
 
 
 def pieces(box: Box) -> list[Box]:
@@ -91,93 +49,104 @@ class Scores:
 
     def __init__(self, shape: tuple[int, ...], coding: Coding) -> None:
         self.shape, self.coding = shape, coding
-        self._blocks: dict[tuple[int, ...], Heads] = {}
-        self._weights: dict[tuple[int, ...], list[tuple[Box, Floats]]] = {}  # views of the one Gaussian
+        self._blocks: dict[tuple[int, ...], _Block] = {}
+        self._unseen = _Block((), coding.background)
 
     def add(self, parts: Iterable[Part]) -> None:
         """Add a tile."""
         for part in parts:
-            block = next(blocks(part.box, _BLOCK))
-            stored, target = self._blocks.setdefault(_key(block), {}), within(part.box, block)
-            self._weights.setdefault(_key(block), []).append((target, part.weight))
-            for head, values in zip(part.heads, part.weighted, strict=True):
-                if head not in stored:
-                    stored[head] = np.zeros(_BLOCK, np.float32)
-                stored[head][target] += values
+            box = overlap(next(blocks(part.box, _BLOCK)), whole(self.shape))
+            block, target = self._blocks.setdefault(_key(box), _Block(box, self._unseen.levels)), within(part.box, box)
+            block.tiles.append((target, part.weight, part.coded.levels))
+            for head, values in zip(part.coded.heads, part.coded.planes, strict=True):
+                block.plane(head, 0)[target] += values
 
     def finish(self) -> None:
         """Divide by the weights."""
-        for key, stored in self._blocks.items():
-            weight = np.zeros(_BLOCK, np.float32)
-            for target, values in self._weights.pop(key):
-                weight[target] += values
-            unseen = weight == 0
-            weight[unseen] = 1
-            for values in stored.values():
-                values /= weight
-            if unseen.any():
-                stored.setdefault(0, np.zeros(_BLOCK, np.float32))[unseen] = self._empty(0)
+        thread_map(self._finish, self._blocks.values())
 
-    def read(self, box: Box, heads: Sequence[int]) -> Floats:
-        """Return the scores of some heads in a box."""
+    def _finish(self, block: _Block) -> None:
+        tiles, block.tiles = block.tiles, []
+        every = np.array([levels for *_, levels in tiles])
+        block.levels = every.mean(0)
+        contenders = set(np.flatnonzero(every.max(0) == 0).tolist())
+        if not block.planes and contenders <= {0}:
+            return
+        total = np.zeros(shape_of(block.box), np.float32)
+        for target, weight, _ in tiles:
+            total[target] += weight
+        unseen = total == 0
+        if has_unseen := unseen.any():
+            contenders.add(0)
+            total[unseen] = 1
+        for head in contenders if block.planes or len(contenders) > 1 else ():
+            plane = block.plane(head, 0)
+            for target, weight, levels in tiles:
+                if levels[head]:
+                    plane[target] += weight * levels[head]
+            plane /= total
+            if has_unseen:
+                plane[unseen] = self._unseen.levels[head]
+
+    def read(self, box: Box, heads: Sequence[int], ceiling: float = 0) -> Floats:
+        """Return the scores of some heads in a box. Where one is out of the running, it is at most `ceiling`."""
         result = np.empty((len(heads), *shape_of(box)), np.float32)
-        for block in blocks(box, _BLOCK):
-            shared, stored = overlap(block, box), self._blocks.get(_key(block))
-            source, target = within(shared, block), within(shared, box)
+        for cell in blocks(box, _BLOCK):
+            shared, block = overlap(cell, box), self._blocks.get(_key(cell), self._unseen)
+            source, target = within(shared, cell), within(shared, box)
             for plane, head in zip(result, heads, strict=True):
-                plane[target] = self._empty(head) if stored is None else stored[head][source] if head in stored else 0
+                level = block.levels[head]
+                plane[target] = block.planes[head][source] if head in block.planes else level and min(level, ceiling)
         return result
+
+    def read_all(self, box: Box) -> Floats:
+        """Return every head's scores for probabilities, which a level, being a block's best, would overstate."""
+        return self.read(box, range(len(self.coding.labels.values)), -RULED_OUT)
 
     def labels(self) -> NDArray[np.integer]:
         """Return the label of each voxel."""
         result = np.zeros(self.shape, self.coding.dtype)
-        thread_map(lambda key: self._label_block(key, result), self._blocks)
+        thread_map(lambda block: self._label(block, result), self._blocks.values())
         return result
 
     def revise(self, before: NDArray[np.integer], after: NDArray[np.integer]) -> bool:
         """Multiply by zero the probability of each label that was taken away, and update `after`.
 
-        Where a label was replaced, its score goes to the new one. Where it was erased, the runner-up wins.
-        Tell whether that changed `after`.
+        Where a label was replaced, its score goes to the new one. Where it was erased, the runner-up wins,
+        or the background if all are ruled out. Tell whether that changed `after`.
         """
-        head_of = {value: head for head, value in enumerate(self.coding.labels.values)}
-        has_changed = False
-        for key, stored in self._blocks.items():
-            block, box = self._boxes(key)
-            changed = before[box] != after[box]
+        labels, has_changed = self.coding.labels, False
+        for block in self._blocks.values():
+            was, now = before[block.box], after[block.box]
+            changed = was != now
             if not changed.any():
                 continue
-            inner = within(box, block)
-            for old in present(before[box][changed]):
-                for new in present(after[box][lost := changed & (before[box] == old)]):
-                    mask = lost & (after[box] == new)
-                    score = stored[head_of[old]][inner][mask]
-                    for head in stored if self.coding.labels.has_regions else [head_of[old]]:
-                        stored[head][inner][mask] = 0
-                    for head, members in enumerate(self.coding.labels.members):
+            if not labels.has_regions:
+                np.maximum(block.plane(0), -RULED_OUT, out=block.plane(0), where=changed)
+            for old in present(was[changed]):
+                for new in present(now[lost := changed & (was == old)]):
+                    mask, own = lost & (now == new), block.plane(labels.values.index(old))
+                    score = own[mask]
+                    for plane in block.planes.values() if labels.has_regions else [own]:
+                        plane[mask] = -RULED_OUT
+                    for head, members in enumerate(labels.members):
                         if new and new in members:
-                            stored.setdefault(head, np.zeros(_BLOCK, np.float32))[inner][mask] = score
-            verdict = after[box].copy()
-            self._label_block(key, after)
-            has_changed = has_changed or not np.array_equal(verdict, after[box])
+                            block.plane(head)[mask] = score
+            verdict = now.copy()
+            self._label(block, after)
+            has_changed = has_changed or not np.array_equal(verdict, now)
         return has_changed
 
     def confidence(self, box: Box, mask: NDArray[np.bool_], value: int) -> float:
         """Return a label's mean probability in a mask."""
-        scores = self.read(box, range(len(self.coding.labels.values)))[:, mask]
+        scores = self.read_all(box)[:, mask]
         return float(self.coding.probabilities(scores)[self.coding.labels.values.index(value)].mean())
 
-    def _empty(self, head: int) -> float:
-        return DEPTH if head == 0 and not self.coding.labels.has_regions else 0
-
-    def _boxes(self, key: tuple[int, ...]) -> tuple[Box, Box]:
-        block = tuple(slice(start, start + size) for start, size in zip(key, _BLOCK, strict=True))
-        return block, overlap(block, whole(self.shape))
-
-    def _label_block(self, key: tuple[int, ...], result: NDArray[np.integer]) -> None:
-        _, box = self._boxes(key)
-        heads = sorted({0, *self._blocks[key]})  # The background wins where every other label was erased.
-        result[box] = self.coding.decide(heads, self.read(box, heads))
+    def _label(self, block: _Block, result: NDArray[np.integer]) -> None:
+        if heads := sorted(block.planes):
+            result[block.box] = self.coding.decide(heads, self.read(block.box, heads))
+        elif label := self.coding.only_label(block.levels):
+            result[block.box] = label
 
 
 def _key(block: Box) -> tuple[int, ...]:

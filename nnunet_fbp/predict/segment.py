@@ -7,9 +7,10 @@ import numpy as np
 
 from nnunet_fbp.batch import progress
 from nnunet_fbp.predict.boxes import Box, overlap, shape_of, whole, within
+from nnunet_fbp.predict.coding import Coding
 from nnunet_fbp.predict.ensemble import Ensemble
 from nnunet_fbp.predict.resample import Floats, present
-from nnunet_fbp.predict.scores import Coding, Part, Scores, pieces
+from nnunet_fbp.predict.scores import Part, Scores, pieces
 from nnunet_fbp.predict.tiling import Lattice, Region, Tile
 from nnunet_fbp.threads import thread_imap, thread_map
 
@@ -77,10 +78,10 @@ class Segmentation:
 
         def part_in(piece: Box) -> Part:
             index = within(piece, box)
-            heads, scores = coding.scores(output.logits(index))
-            labels[index], weight = coding.decide(heads, scores), self._weight[index]
-            scores *= weight
-            return Part(piece, heads, scores, weight)
+            coded, weight = coding.code(output.logits(index)), self._weight[index]
+            labels[index] = coding.label(coded)
+            np.multiply(coded.planes, weight, out=coded.planes)
+            return Part(piece, coded, weight)
 
         # A large tile has all the cores to itself.
         parts = list((thread_map if self._ensemble.engines[0].workers == 1 else map)(part_in, pieces(inside)))
