@@ -39,6 +39,8 @@ from nnunet_fbp.simulation.sites import Labelled, Workspace
 from nnunet_fbp.threads import cpu_count
 
 REAL = {"example": "example/ct", "abdomen": "abdomen/ct"} | {name: f"pairs/{name}/sharp" for name in PAIRS}
+THICK = ["abdomen", *PAIRS]
+PLANNERS = {"stock": ("-overwrite_target_spacing", 1.5, 1.5, 1.5), "nnunet-fbp": ("-pl", "FBPPlanner")}
 FOLDER = 20
 TUNED = "tuned", "tuned, step 0.75"
 
@@ -130,25 +132,26 @@ def commands(args: Namespace) -> None:
 
 
 def scaling(args: Namespace) -> None:
-    """All jobs have a step of 0.75. Their models are already compiled, but for those marked as first runs."""
+    """Models are already compiled, but for those marked as first runs."""
     work, torso = args.work / "benchmark", case_of(args.data, "torso")[0]
     short, small = written(work, "torso", torso), case_of(args.data, "example")[0][40:80, 30:70, 60:80]
+    thin, long = (written(work, f"{mm} mm", benchmark_torso(args.data, 3000, mm)[0]) for mm in (0.2, 2))
     shutil.rmtree(work / "cache", ignore_errors=True)
     jobs = {
-        "128³ patches, 9 classes, first run": ("large", short, {}),
-        "128³ patches, 9 classes": ("large", short, {}),
-        "128³ patches, 118 classes, first run": ("many", short, {}),
-        "128³ patches, 118 classes": ("many", short, {}),
+        "large, 9 classes, first run": ("large", short, {}),
+        "large, 118 classes, first run": ("many", short, {}),
+        "large, 118 classes": ("many", short, {}),
         "study, first run": ("study", short, {}),
         "study": ("study", short, {}),
         "study, with AVX2 only": ("study", short, {"ONEDNN_MAX_CPU_ISA": "AVX2"}),
-        "study, 3,000 slices": ("study", written(work, "long", benchmark_torso(args.data, 3000)[0]), {}),
+        "study, 3,000 slices of 0.2 mm": ("study", thin, {}),
+        "study, 3,000 slices of 2 mm": ("study", long, {}),
     }
     jobs |= {f"study, {n} small scans": ("study", written(work, f"{n} small", small, n), {}) for n in args.counts}
     rows = []
     for name, (model, scans, variables) in jobs.items():
         output = work / f"{name} out"
-        measured = timed(work, *ours(args, model, scans, output), "-step_size", FAST_STEP, **variables)
+        measured = timed(work, *ours(args, model, scans, output), **variables)
         record = json.loads((output / "case0.json").read_text())
         rows.append([name, *measured, record["tiles"]["computed"], record["engine"]])
     table(["Job", "Seconds", "Peak GB", "Tiles", "Engine"], rows, 2)
@@ -170,24 +173,29 @@ def report(args: Namespace) -> None:
     )
 
 
-def training(args: Namespace) -> None:
+def plan(args: Namespace, names: list[str], way: str) -> tuple[Workspace, tuple[float, float]]:
     """Both planners make one configuration at 1.5 mm, and ours also smooths the sharp scans."""
-    names = ["abdomen", *PAIRS] * 2
     workspace = Workspace(args.work / "benchmark/training")
     shutil.rmtree(workspace.folder, ignore_errors=True)
     cases = {f"{name}{number}": case_of(args.data, name) for number, name in enumerate(names)}
     workspace.write_dataset(DATASET, cases, LABELS, {"target": "soft", "spacing_mm": 1.5, "batch_size": 2})
-    planners = {"stock": ("-overwrite_target_spacing", 1.5, 1.5, 1.5), "nnunet-fbp": ("-pl", "FBPPlanner")}
-    seconds = {}
-    for way, flags in planners.items():
-        shutil.rmtree(workspace.folder / "preprocessed", ignore_errors=True)
-        common = "-d", 1, "-c", "3d_fullres", "-npfp", cpu_count(), "-np", cpu_count()
-        seconds[way] = [timed(workspace.folder, "nnUNetv2_plan_and_preprocess", *common, *flags)[0]]
-    for way, trainer in zip(planners, ("nnUNetTrainer", "FBPTrainer"), strict=True):
-        printed = workspace.run(sys.executable, Path(__file__).with_name("training_step.py"), trainer)
-        seconds[way].append(float(printed.split()[-1]))
-    rows = [[way, *found] for way, found in seconds.items()] + [["Speed", *np.divide(*seconds.values())]]
-    table(["Seconds", f"Planning and preprocessing {len(cases)} scans", "A training step"], rows, 2)
+    flags = "-d", 1, "-c", "3d_fullres", "-npfp", cpu_count(), "-np", cpu_count(), *PLANNERS[way]
+    return workspace, timed(workspace.folder, "nnUNetv2_plan_and_preprocess", *flags)
+
+
+def planning(args: Namespace) -> None:
+    rows = []
+    for title, names in {"8 real scans": THICK * 2, "24 real scans": THICK * 6, "6 torsos": ["torso"] * 6}.items():
+        stock, own = (plan(args, names, way)[1] for way in PLANNERS)
+        rows.append([title, stock[0], own[0], f"{stock[0] / own[0]:.1f}x", stock[1], own[1]])
+    table(["Planning and preprocessing", "Stock, s", "Ours, s", "Speed", "Stock, GB", "Ours, GB"], rows, 1)
+
+
+def training(args: Namespace) -> None:
+    workspace, _ = plan(args, THICK * 2, "nnunet-fbp")
+    step = sys.executable, Path(__file__).with_name("training_step.py")
+    stock, own = (float(workspace.run(*step, trainer).split()[-1]) for trainer in ("nnUNetTrainer", "FBPTrainer"))
+    table(["Stock, s", "Ours, s", "Speed"], [[stock, own, f"{stock / own:.1f}x"]], 2)
 
 
 def stages(args: Namespace) -> None:
@@ -233,7 +241,7 @@ if __name__ == "__main__":
     arguments = parser(__doc__)
     cases = ["torso", *REAL, "folder"]
     arguments.add_argument("--cases", nargs="+", choices=cases, default=cases, help=f"folder is {FOLDER} of example")
-    arguments.add_argument("--model", choices=("starter", "study", "stock"), default="starter", help="for commands")
+    arguments.add_argument("--model", choices=("starter", "study", "stock", "large"), default="starter")
     arguments.add_argument("--tuned", nargs="*", choices=TUNED, default=TUNED, help="the peers besides stock")
     arguments.add_argument("--counts", type=int, nargs="*", default=[50, 500], help="of small scans, for scaling")
-    run_parts(arguments, stages, commands, scaling, report, training)
+    run_parts(arguments, stages, commands, scaling, report, planning, training)

@@ -129,15 +129,15 @@ def organ_dice(found: sitk.Image, truth: sitk.Image) -> list[float]:
     return [dice(a == value, mask) if (mask := b == value).any() else np.nan for value in LABELS.values()]
 
 
-def benchmark_torso(data: Path, slices: int = 300) -> tuple[sitk.Image, sitk.Image]:
-    """Return example/ with its labels, mirrored along the body to the length wanted, at 0.98 × 0.98 × 2 mm.
+def benchmark_torso(data: Path, slices: int = 300, thickness_mm: float = 2.0) -> tuple[sitk.Image, sitk.Image]:
+    """Return example/ with its labels, mirrored along the body to the length wanted, with pixels of 0.98 mm.
 
     Noise with a sharp kernel's spectrum is added, without which there would be no kernel to adapt.
     """
     images = []
     for name, interpolator, fill in (("ct", sitk.sitkBSpline, -1000), ("labels", sitk.sitkLabelLinear, 0)):
         image = read_organs(data / "example/labels.nii.gz") if fill == 0 else sitk.ReadImage(data / "example/ct.nii.gz")
-        fine = respaced(image, (0.98, 0.98, 2.0), interpolator)
+        fine = respaced(image, (0.98, 0.98, thickness_mm), interpolator)
         array = sitk.GetArrayFromImage(fine)
         array = np.pad(
             array, [(0, 0), *(((512 - n) // 2, (513 - n) // 2) for n in array.shape[1:])], constant_values=fill

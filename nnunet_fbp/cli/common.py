@@ -1,5 +1,7 @@
 """What all commands share: messages on standard error, and the exit status."""
 
+import atexit
+import gc
 import logging
 import sys
 from argparse import ArgumentParser, Namespace, _ActionsContainer, _SubParsersAction
@@ -38,6 +40,7 @@ def add_series_option(parser: _ActionsContainer) -> None:
 def run(parser: ArgumentParser, arguments: Sequence[str] | None) -> int:
     """Parse the arguments, run their `command`, and return the exit status."""
     args = parser.parse_args(arguments)
+    atexit.register(gc.freeze)  # Collecting the libraries' objects on the way out is a tenth of a small run.
     for package in ("nnunet_fbp", "localizer"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [logging.StreamHandler()], False

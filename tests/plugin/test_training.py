@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import torch
+from nnunetv2.experiment_planning.plan_and_preprocess_api import plan_experiments
 from nnunetv2.run.run_training import maybe_load_checkpoint
 
 from nnunet_fbp import FBPError, Predictor
@@ -133,6 +134,9 @@ def test_other_labels_get_new_heads_and_other_networks_are_refused(site, tmp_pat
         maybe_load_checkpoint(trainer(), False, False, str(stock_model(tmp_path / "other") / "fold_0" / CHECKPOINT))
     with pytest.raises(FBPError, match="spacing_mm"):
         site.plan(base_model=str(base), spacing_mm=2)
+    site.describe(fbp={"base_model": str(base)})
+    with pytest.raises(FBPError, match="overwrite_target_spacing"):
+        plan_experiments([1], "FBPPlanner", overwrite_target_spacing=(2, 2, 2))
     for kind, cause in (
         ({"patch": (16, 16), "spacing": (2, 2)}, "2-D"),
         ({"schemes": ["CTNormalization"] * 2}, "2 ch"),

@@ -84,7 +84,7 @@ def test_nnunet_ensembles_our_probabilities_back_onto_the_scan(tmp_path):
 def test_the_fast_path_agrees_with_the_exact_one(tmp_path, kind):
     model, scan = stock_model(tmp_path, **KINDS[kind]), small_scan()
     exact, fast = Predictor(model, exact=True, tta=False), Predictor(model, crop=False, step_size=0.5)
-    assert np.mean(array(exact.predict(scan)) == array(fast.predict(scan))) > 0.95  # Random weights tie often.
+    assert np.mean(array(exact.predict(scan)) == array(fast.predict(scan))) > 0.99  # Random weights tie often.
 
 
 def test_logits_beyond_half_precision_change_nothing(tmp_path):
@@ -124,7 +124,7 @@ def test_a_processor_without_bfloat16_gives_the_labels_of_full_precision(tmp_pat
     subprocess.run(command, env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)
     assert json.loads((tmp_path / "out/case.json").read_text())["engine"] == "openvino f32"
     expected = array(Predictor(model, exact=True).predict(small_scan()))
-    assert np.mean(array(sitk.ReadImage(tmp_path / "out/case.nii.gz")) == expected) > 0.95
+    assert np.mean(array(sitk.ReadImage(tmp_path / "out/case.nii.gz")) == expected) >= 0.999
 
 
 def test_a_network_that_will_not_convert_runs_on_torch():
