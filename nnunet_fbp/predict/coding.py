@@ -18,6 +18,7 @@ from nnunet_fbp.predict.resample import Floats, winners
 _MARGIN = 5.0  # A class that is never nearer than this to winning has a probability under 0.7%.
 RULED_OUT = 10.0  # under 0.005%
 _MOST_RIVALS = 3
+_SAMPLE_STEP = 61
 
 
 @dataclass(frozen=True)
@@ -36,34 +37,35 @@ class Coding:
     labels: Labels
     is_exact: bool = False
 
-    def code(self, logits: Floats) -> Coded:
-        """Return the scores of a block's logits, which are overwritten."""
+    def code(self, logits: Floats, heads: Sequence[int] | None = None) -> Coded:
+        """Return the scores of a block's logits, which are overwritten. They are those of `heads`, or of all."""
+        numbers = np.arange(len(logits)) if heads is None else np.array(heads)
         best = logits.max(0)
         if not np.isfinite(best).all():
             raise FBPError("The network's output is not finite. Its weights may be damaged.")
         if self.is_exact:
-            return Coded(list(range(len(logits))), logits, np.zeros(len(logits), np.float32))
+            return Coded(numbers.tolist(), logits, np.zeros(len(logits), np.float32))
         if not self.labels.has_regions:
             logits -= best
-        peaks = logits.reshape(len(logits), -1).max(1)
+        flat = logits.reshape(len(logits), -1)
+        peaks = flat.max(1)
         winning = peaks >= 0
         # Only an organ can turn out to be a stray, and need a runner-up.
-        margin = RULED_OUT if winning[0 if self.labels.has_regions else 1 :].any() else _MARGIN
+        margin = RULED_OUT if (numbers[winning] + self.labels.has_regions).any() else _MARGIN
         ranked = np.argsort(-peaks, kind="stable")[: np.count_nonzero(winning) + _MOST_RIVALS]
-        heads = sorted(ranked[peaks[ranked] > -margin].tolist())
-        levels = np.minimum(peaks, np.float32(-margin))
-        levels[heads] = 0
-        if len(heads) == 1 and not self.labels.has_regions:  # It is the best everywhere, so it scores zero.
-            heads = []
-        return Coded(heads, logits[heads], levels)
+        kept = np.sort(ranked[peaks[ranked] > -margin])
+        # A class that is left out matters most where it comes nearest, so its mean alone would be too low.
+        levels = (peaks + flat[:, ::_SAMPLE_STEP].mean(1)) / 2
+        levels[kept] = 0
+        if len(kept) == 1 and not self.labels.has_regions:  # It is the best everywhere, so it scores zero.
+            kept = kept[:0]
+        return Coded(numbers[kept].tolist(), logits[kept], levels)
 
     def label(self, coded: Coded) -> NDArray[np.integer] | int:
         """Return the labels of a block, or its only label."""
-        return self.decide(coded.heads, coded.planes) if coded.heads else self.only_label(coded.levels)
-
-    def only_label(self, levels: Floats) -> int:
-        """Return the label of a block in which no score varies."""
-        return 0 if self.labels.has_regions else self.labels.values[levels.argmax()]
+        if coded.heads:
+            return self.decide(coded.heads, coded.planes)
+        return 0 if self.labels.has_regions else self.labels.values[coded.levels.argmax()]
 
     def decide(self, heads: Sequence[int], scores: Floats) -> NDArray[np.integer]:
         """Return the labels of some heads' scores, the heads being in order."""

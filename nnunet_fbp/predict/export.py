@@ -55,7 +55,7 @@ def export_probabilities(scores: Scores, frame: Frame) -> Floats:
     targets = [frame.view(plane) for plane in result]
 
     def fill(box: Box) -> None:
-        values = resample(scores.read_all(support(frame.outward, box)), frame.outward, box)
+        values = resample(scores.read(support(frame.outward, box), range(len(targets))), frame.outward, box)
         for target, plane in zip(targets, scores.coding.probabilities(values), strict=True):
             target[box] = plane
 

@@ -121,7 +121,6 @@ class Pipeline:
             "without_crop": len(Lattice.around(whole(frame.shape), frame.shape, tile_shape, step)),
             "step_size": step,
         }
-        segmentation.scores.finish()
         return segmentation.scores
 
     def finish(self, scores: Scores, frame: Frame, prior: Prior | None, record: Record) -> Prediction:

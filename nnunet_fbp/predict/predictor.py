@@ -15,6 +15,7 @@ from nnunet_fbp.adaptation import Decision, decide, measure, measured_profile, p
 from nnunet_fbp.errors import FBPError, naming
 from nnunet_fbp.files import digest
 from nnunet_fbp.kernel.profile import Profile
+from nnunet_fbp.memory import return_freed_memory
 from nnunet_fbp.predict.cache import file_digest
 from nnunet_fbp.predict.conversion import Network
 from nnunet_fbp.predict.engines import find_device, load_engine
@@ -118,6 +119,7 @@ class Predictor:
         locate = (
             organ_locator(model, settings, self.organs, self.atlases) if settings.crop and not settings.exact else None
         )
+        return_freed_memory()  # Compiling leaves over 100 MB.
         return Pipeline(configuration, ensemble, settings, self.atlases, locate)
 
     @cached_property

@@ -10,7 +10,7 @@ from nnunet_fbp.predict.boxes import Box, overlap, shape_of, whole, within
 from nnunet_fbp.predict.coding import Coding
 from nnunet_fbp.predict.ensemble import Ensemble
 from nnunet_fbp.predict.resample import Floats, present
-from nnunet_fbp.predict.scores import Part, Scores, pieces
+from nnunet_fbp.predict.scores import Part, Scores, keys_of, pieces
 from nnunet_fbp.predict.tiling import Lattice, Region, Tile
 from nnunet_fbp.threads import thread_imap, thread_map
 
@@ -61,11 +61,14 @@ class Segmentation:
         return set(self._walls)
 
     def _add(self, tiles: list[Tile]) -> None:
+        keys = {tile: keys_of(overlap(self._lattice.box(tile), whole(self.scores.shape))) for tile in tiles}
+        last = {key: tile for tile in tiles for key in keys[tile]}
         results = thread_imap(self._compute, tiles, self._ensemble.engines[0].workers)
         shown = progress(results, "Segmenting", len(tiles), "tile", shown=self._show_progress)
         for tile, (parts, walls, census) in zip(tiles, shown, strict=True):
             self._walls[tile] = walls
             self.scores.add(parts)
+            self.scores.settle(key for key in keys[tile] if last[key] == tile)
             self.voxels += census
 
     def _compute(self, tile: Tile) -> tuple[list[Part], dict[Tile, set[int]], Counter[int]]:

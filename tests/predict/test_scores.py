@@ -8,7 +8,7 @@ from nnunet_fbp import FBPError
 from nnunet_fbp.predict.boxes import whole, within
 from nnunet_fbp.predict.coding import Coding
 from nnunet_fbp.predict.configuration import Labels
-from nnunet_fbp.predict.scores import Part, Scores, pieces
+from nnunet_fbp.predict.scores import Part, Scores, keys_of, pieces
 
 
 def coding(classes):
@@ -24,7 +24,7 @@ def mean_of(tiles, shape):
             coded, share = scores.coding.code(logits[:, *within(piece, box)].copy()), weight[within(piece, box)]
             coded.planes[:] *= share
             scores.add([Part(piece, coded, share)])
-    scores.finish()
+        scores.settle(keys_of(box))
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return scores, held
@@ -71,11 +71,11 @@ def test_overlapping_tiles_give_the_mean_logits_labels_however_sure_the_network_
         weights[box] += weight
     scores, _ = mean_of(tiles, shape)
     assert np.mean(scores.labels() == total.argmax(0)) > 0.999
-    found = scores.coding.probabilities(scores.read_all(whole(shape)))
+    found = scores.coding.probabilities(scores.read(whole(shape), range(4)))
     assert np.abs(found - special.softmax(total / weights, 0)).mean() < 1e-3
 
 
-def test_sure_tiles_that_disagree_are_weighed_and_an_erased_label_gives_way_to_background():
+def test_sure_tiles_that_disagree_are_weighed_and_an_erased_label_gives_way_to_a_near_runner_up():
     box, ramp = whole((4, 4, 20)), np.broadcast_to(np.linspace(0.05, 0.95, 20, dtype=np.float32), (4, 4, 20))
     sure = [np.where(np.arange(3) == winner, 0, -20)[:, None, None, None] + 0 * ramp for winner in (1, 2)]
     scores, _ = mean_of([(box, sure[0], ramp), (box, sure[1], 1 - ramp)], ramp.shape)
@@ -83,7 +83,7 @@ def test_sure_tiles_that_disagree_are_weighed_and_an_erased_label_gives_way_to_b
     assert before[0, 0].tolist() == [2] * 10 + [1] * 10
     after = before * (before == 2)
     scores.revise(before, after)
-    assert after[0, 0].tolist() == [2] * 10 + [0] * 10
+    assert after[0, 0].tolist() == [2] * 15 + [0] * 5
 
 
 def test_one_class_that_is_not_a_number_is_refused():

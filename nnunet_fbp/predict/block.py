@@ -1,0 +1,104 @@
+"""One block of a scan's scores: the sums while tiles are added, and then their mean."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnunet_fbp.predict.boxes import Box, shape_of
+from nnunet_fbp.predict.coding import RULED_OUT, Coded, Coding
+from nnunet_fbp.predict.resample import Floats, present
+
+LabelMap = NDArray[np.integer]
+
+
+@dataclass
+class Block:
+    """A head's score is its plane, or without one its level. Boxes given to methods lie within the block's own."""
+
+    box: Box
+    coding: Coding
+    levels: Floats
+    _planes: dict[int, NDArray[Any]] = field(default_factory=dict)
+    _weights: list[tuple[Box, Floats]] = field(default_factory=list)  # views of the one Gaussian
+    _open: list[tuple[Box, Floats, Floats]] = field(default_factory=list)  # the place, weight and levels of each sum
+
+    def add(self, box: Box, coded: Coded, weight: Floats) -> None:
+        """Add a tile's scores, whose planes are already multiplied by `weight`. A settled block opens again."""
+        if self._weights and not self._open:
+            total = self._total_weight()
+            self._open.append(((), total, self.levels))
+            for head in self._planes:
+                self._store(head, self.scores(head) * total)
+        self._weights.append((box, weight))
+        self._open.append((box, weight, coded.levels))
+        for head, values in zip(coded.heads, coded.planes, strict=True):
+            if head not in self._planes:
+                self._planes[head] = self._packed(np.zeros(shape_of(self.box), np.float32))
+            self._planes[head][box] = self._packed(self.scores(head, box) + values)
+
+    def settle(self) -> None:
+        """Take the mean. That frees memory, as it has fewer contenders than the tiles had between them."""
+        every = np.array([levels for *_, levels in self._open])
+        contenders, levels = set(np.flatnonzero(every.max(0) == 0).tolist()), every.mean(0)
+        if self._planes or contenders - {0}:
+            total = self._total_weight()
+            unseen = total == 0
+            heads = sorted(contenders | {0} if unseen.any() else contenders)
+            means = np.array([self._sum(head) for head in heads])
+            means /= total + unseen
+            np.copyto(means, self.coding.background[heads, None, None, None], where=unseen)
+            coded = self.coding.code(means, heads)
+            levels[heads] = coded.levels
+            self._planes = dict(zip(coded.heads, map(self._packed, coded.planes), strict=True))
+        self.levels, self._open = np.where(levels < 0, np.minimum(levels, -RULED_OUT), levels), []
+
+    def scores(self, head: int, box: Box = ()) -> Any:
+        """Return a head's scores in a box, or its level."""
+        if head not in self._planes:
+            return self.levels[head]
+        stored = self._planes[head][box]
+        return stored if self.coding.is_exact else np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+
+    def labels(self) -> LabelMap | int:
+        """Return the label of each voxel, or the only one."""
+        heads = sorted(self._planes)
+        return self.coding.label(Coded(heads, np.array([self.scores(head) for head in heads]), self.levels))
+
+    def revise(self, before: LabelMap, after: LabelMap) -> None:
+        """Give each replaced label's score to the new one, and rule out what was replaced or erased."""
+        labels, changed = self.coding.labels, before != after
+        if not labels.has_regions:  # The background then wins if every other label is ruled out.
+            self._store(0, np.maximum(self.scores(0), -RULED_OUT), changed)
+        for old in present(before[changed]):
+            for new in present(after[lost := changed & (before == old)]):
+                mask, own = lost & (after == new), labels.values.index(old)
+                score = np.copy(self.scores(own))
+                for head in list(self._planes) if labels.has_regions else [own]:
+                    self._store(head, -RULED_OUT, mask)
+                for head, members in enumerate(labels.members):
+                    if new and new in members:
+                        self._store(head, score, mask)
+
+    def _sum(self, head: int) -> Floats:
+        result: Floats = self.scores(head) if head in self._planes else np.zeros(shape_of(self.box), np.float32)
+        for box, weight, levels in self._open:
+            if levels[head]:
+                result[box] += weight * levels[head]
+        return result
+
+    def _total_weight(self) -> Floats:
+        total = np.zeros(shape_of(self.box), np.float32)
+        for box, weight in self._weights:
+            total[box] += weight
+        return total
+
+    def _store(self, head: int, values: Any, mask: NDArray[np.bool_] | bool = True) -> None:
+        plane = np.full(shape_of(self.box), self.scores(head), np.float32)
+        np.copyto(plane, values, where=mask)
+        self._planes[head] = self._packed(plane)
+
+    def _packed(self, values: Floats) -> NDArray[Any]:
+        """Round to bfloat16, the network's own precision. Unlike float16 it has the range for any logit and weight."""
+        return values if self.coding.is_exact else ((values.view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
