@@ -34,9 +34,10 @@ class Block:
         self._weights.append((box, weight))
         self._open.append((box, weight, coded.levels))
         for head, values in zip(coded.heads, coded.planes, strict=True):
-            if head not in self._planes:
-                self._planes[head] = self._packed(np.zeros(shape_of(self.box), np.float32))
-            self._planes[head][box] = self._packed(self.scores(head, box) + values)
+            if head in self._planes:
+                self._pack(self.scores(head, box) + values, self._planes[head][box])
+            else:
+                self._pack(values, self._new_plane(head)[box])
 
     def settle(self) -> None:
         """Take the mean. That frees memory, as it has fewer contenders than the tiles had between them."""
@@ -51,7 +52,9 @@ class Block:
             np.copyto(means, self.coding.background[heads, None, None, None], where=unseen)
             coded = self.coding.code(means, heads)
             levels[heads] = coded.levels
-            self._planes = dict(zip(coded.heads, map(self._packed, coded.planes), strict=True))
+            self._planes = {}
+            for head, plane in zip(coded.heads, coded.planes, strict=True):
+                self._pack(plane, self._new_plane(head))
         self.levels, self._open = np.where(levels < 0, np.minimum(levels, -RULED_OUT), levels), []
 
     def scores(self, head: int, box: Box = ()) -> Any:
@@ -59,7 +62,10 @@ class Block:
         if head not in self._planes:
             return self.levels[head]
         stored = self._planes[head][box]
-        return stored if self.coding.is_exact else np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+        if self.coding.is_exact:
+            return stored
+        bits = stored.astype(np.uint32)
+        return np.left_shift(bits, 16, out=bits).view(np.float32)
 
     def labels(self) -> LabelMap | int:
         """Return the label of each voxel, or the only one."""
@@ -97,8 +103,16 @@ class Block:
     def _store(self, head: int, values: Any, mask: NDArray[np.bool_] | bool = True) -> None:
         plane = np.full(shape_of(self.box), self.scores(head), np.float32)
         np.copyto(plane, values, where=mask)
-        self._planes[head] = self._packed(plane)
+        self._pack(plane, self._new_plane(head))
 
-    def _packed(self, values: Floats) -> NDArray[Any]:
+    def _new_plane(self, head: int) -> NDArray[Any]:
+        self._planes[head] = np.zeros(shape_of(self.box), np.float32 if self.coding.is_exact else np.uint16)
+        return self._planes[head]
+
+    def _pack(self, values: Floats, out: NDArray[Any]) -> None:
         """Round to bfloat16, the network's own precision. Unlike float16 it has the range for any logit and weight."""
-        return values if self.coding.is_exact else ((values.view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
+        if self.coding.is_exact:
+            out[:] = values
+        else:
+            bits = values.view(np.uint32) + 0x8000
+            out[:] = np.right_shift(bits, 16, out=bits)

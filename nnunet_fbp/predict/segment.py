@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -63,13 +64,18 @@ class Segmentation:
     def _add(self, tiles: list[Tile]) -> None:
         keys = {tile: keys_of(overlap(self._lattice.box(tile), whole(self.scores.shape))) for tile in tiles}
         last = {key: tile for tile in tiles for key in keys[tile]}
-        results = thread_imap(self._compute, tiles, self._ensemble.engines[0].workers)
+        workers, settling = self._ensemble.engines[0].workers, []
+        results = thread_imap(self._compute, tiles, workers)
         shown = progress(results, "Segmenting", len(tiles), "tile", shown=self._show_progress)
-        for tile, (parts, walls, census) in zip(tiles, shown, strict=True):
-            self._walls[tile] = walls
-            self.scores.add(parts)
-            self.scores.settle(key for key in keys[tile] if last[key] == tile)
-            self.voxels += census
+        with ThreadPoolExecutor(workers) as pool:
+            # Tiles are added in order by one thread, so that rounding is the same in every run.
+            for tile, (parts, walls, census) in zip(tiles, shown, strict=True):
+                self._walls[tile] = walls
+                self.scores.add(parts)
+                settling.append(pool.submit(self.scores.settle, [key for key in keys[tile] if last[key] == tile]))
+                self.voxels += census
+        for future in settling:
+            future.result()
 
     def _compute(self, tile: Tile) -> tuple[list[Part], dict[Tile, set[int]], Counter[int]]:
         """Return a tile's weighted scores, the labels at its wall to each neighbour, and a count of its core."""
