@@ -15,7 +15,7 @@ _HEIGHT_SCALES = np.geomspace(0.7, 1.4, 9)
 _WIDTH_SCALES = 0.75, 1.35
 _RIVAL_MM = 90.0  # A height this far from the best is another answer.
 _SAMPLES = 12_000
-_LEAST_LENGTH_MM = 40.0
+_LEAST_LENGTH_MM, _MOST_LENGTH_MM = 40.0, 2600.0
 _LEAST_CORRELATION = 0.7
 _CLOSE_RIVAL = 1.3  # times the best misfit, for another height to be refined too
 _LEAST_LEAD = 0.02  # in correlation
@@ -36,11 +36,13 @@ def register(body: Body, template: sitk.Image) -> Registration:
     length_mm = sitk.GetArrayViewFromImage(body.mask).any((1, 2)).sum() * SPACING_MM
     if length_mm < _LEAST_LENGTH_MM:
         return Registration(np.eye(4), 0.0, f"the scan shows less than {_LEAST_LENGTH_MM:g} mm of a body")
+    if length_mm > _MOST_LENGTH_MM:  # Placing one torso would hide the others in scans that were joined.
+        return Registration(np.eye(4), 0.0, "the scan shows more than one person's length of body")
     shades, target = _smoothed(body.shades), _smoothed(template)
     starts = search_height(shades, body.seen, target)
     centre, used = _section(shades)[0], _used(body)
     matrices = [
-        _refined(shades, used, centre, target, start)
+        _refined(shades, used, target, start)
         for start, misfit in starts
         if misfit <= _CLOSE_RIVAL * starts[0][1] + 0.01
     ]
@@ -126,9 +128,15 @@ def _correlation(shades: sitk.Image, used: NDArray[np.bool_], template: sitk.Ima
     return float(np.corrcoef(a, b)[0, 1]) if len(a) > 1 and a.std() > 0 and b.std() > 0 else 0.0
 
 
-def _refined(
-    shades: sitk.Image, used: NDArray[np.bool_], centre: Matrix, template: sitk.Image, start: Matrix
-) -> Matrix:
+def _refined(shades: sitk.Image, used: NDArray[np.bool_], template: sitk.Image, start: Matrix) -> Matrix:
+    # The legs of a whole-body scan would take most samples, and put the pivot far from the torso.
+    heights_mm = start[2, 2] * (shades.GetOrigin()[2] + SPACING_MM * np.arange(len(used))) + start[2, 3]
+    ends_mm = corners_mm(template)[:, 2]
+    near = slice(*np.searchsorted(heights_mm, [ends_mm.min() - _RIVAL_MM, ends_mm.max() + _RIVAL_MM]).tolist())
+    shades, used = shades[:, :, near], used[near]
+    if not used.any():
+        return start
+    centre = _section(shades)[0]
     shift = moved(start, centre) - centre
     transform = sitk.AffineTransform(start[:3, :3].ravel().tolist(), shift.tolist(), centre.tolist())
     method = sitk.ImageRegistrationMethod()

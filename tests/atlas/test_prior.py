@@ -7,7 +7,7 @@ import pytest
 from atlas import Atlas, AtlasError, Prior, Review, build_atlas
 from atlas.space import affine_of
 from nnunet_fbp.simulation.phantom import LABELS
-from tests.support.bodies import array, like, torso
+from tests.support.bodies import array, image, like, torso
 
 SCAN, TRUTH = torso(20)
 LEFT, RIGHT = LABELS["kidney_left"], LABELS["kidney_right"]
@@ -110,3 +110,23 @@ def test_the_file_holds_all_and_names_its_faults(atlas):
         np.savez(buffer := io.BytesIO(), **parts | {"header": json.dumps(json.loads(str(parts["header"])) | change)})
         with pytest.raises(AtlasError, match=named):
             Atlas.from_bytes(buffer.getvalue())
+
+
+@pytest.mark.parametrize("seed", [20, 21, 22])
+def test_legs_far_beyond_the_template_do_not_move_the_torso(atlas, seed, capfd):
+    scan, _ = torso(seed)
+    y, x = np.ogrid[-48:48, -48:48]
+    legs = np.broadcast_to(np.where(np.hypot(y, abs(x) - 17) < 15, 30, -1000), (250, 96, 96))
+    longer = image(np.concatenate([legs, array(scan)]).astype(np.int16), scan.GetSpacing())
+    longer.SetOrigin(scan.TransformIndexToPhysicalPoint((0, 0, -250)))
+    alone, with_legs = (Prior.of(body, [atlas]).registrations[0] for body in (scan, longer))
+    centre = [*scan.TransformIndexToPhysicalPoint((48, 48, 36)), 1]
+    assert with_legs.doubt is None
+    assert with_legs.to_template @ centre == pytest.approx(alone.to_template @ centre, abs=12)
+    assert not capfd.readouterr().err
+
+
+def test_torsos_joined_end_to_end_are_not_taken_for_one(atlas):
+    scan, _ = torso(20)
+    joined = image(np.tile(array(scan), (7, 1, 1)), scan.GetSpacing())
+    assert "more than one person" in Prior.of(joined, [atlas]).doubt
