@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nnunet_fbp.predict.bfloat import Stored, store, widened
 from nnunet_fbp.predict.boxes import Box, shape_of
 from nnunet_fbp.predict.coding import RULED_OUT, Coded, Coding
 from nnunet_fbp.predict.resample import Floats, present
@@ -20,7 +21,7 @@ class Block:
     box: Box
     coding: Coding
     levels: Floats
-    _planes: dict[int, NDArray[Any]] = field(default_factory=dict)
+    _planes: dict[int, Stored] = field(default_factory=dict)
     _weights: list[tuple[Box, Floats]] = field(default_factory=list)  # views of the one Gaussian
     _open: list[tuple[Box, Floats, Floats]] = field(default_factory=list)  # the place, weight and levels of each sum
 
@@ -30,14 +31,14 @@ class Block:
             total = self._total_weight()
             self._open.append(((), total, self.levels))
             for head in self._planes:
-                self._store(head, self.scores(head) * total)
+                self._assign(head, self.scores(head) * total)
         self._weights.append((box, weight))
         self._open.append((box, weight, coded.levels))
         for head, values in zip(coded.heads, coded.planes, strict=True):
             if head in self._planes:
-                self._pack(self.scores(head, box) + values, self._planes[head][box])
+                store(self.scores(head, box) + values, self._planes[head][box])
             else:
-                self._pack(values, self._new_plane(head)[box])
+                store(values, self._new_plane(head)[box])
 
     def settle(self) -> None:
         """Take the mean. That frees memory, as it has fewer contenders than the tiles had between them."""
@@ -54,18 +55,12 @@ class Block:
             levels[heads] = coded.levels
             self._planes = {}
             for head, plane in zip(coded.heads, coded.planes, strict=True):
-                self._pack(plane, self._new_plane(head))
+                store(plane, self._new_plane(head))
         self.levels, self._open = np.where(levels < 0, np.minimum(levels, -RULED_OUT), levels), []
 
     def scores(self, head: int, box: Box = ()) -> Any:
         """Return a head's scores in a box, or its level."""
-        if head not in self._planes:
-            return self.levels[head]
-        stored = self._planes[head][box]
-        if self.coding.is_exact:
-            return stored
-        bits = stored.astype(np.uint32)
-        return np.left_shift(bits, 16, out=bits).view(np.float32)
+        return widened(self._planes[head][box]) if head in self._planes else self.levels[head]
 
     def labels(self) -> LabelMap | int:
         """Return the label of each voxel, or the only one."""
@@ -76,16 +71,16 @@ class Block:
         """Give each replaced label's score to the new one, and rule out what was replaced or erased."""
         labels, changed = self.coding.labels, before != after
         if not labels.has_regions:  # The background then wins if every other label is ruled out.
-            self._store(0, np.maximum(self.scores(0), -RULED_OUT), changed)
+            self._assign(0, np.maximum(self.scores(0), -RULED_OUT), changed)
         for old in present(before[changed]):
             for new in present(after[lost := changed & (before == old)]):
                 mask, own = lost & (after == new), labels.values.index(old)
                 score = np.copy(self.scores(own))
                 for head in list(self._planes) if labels.has_regions else [own]:
-                    self._store(head, -RULED_OUT, mask)
+                    self._assign(head, -RULED_OUT, mask)
                 for head, members in enumerate(labels.members):
                     if new and new in members:
-                        self._store(head, score, mask)
+                        self._assign(head, score, mask)
 
     def _sum(self, head: int) -> Floats:
         result: Floats = self.scores(head) if head in self._planes else np.zeros(shape_of(self.box), np.float32)
@@ -100,19 +95,11 @@ class Block:
             total[box] += weight
         return total
 
-    def _store(self, head: int, values: Any, mask: NDArray[np.bool_] | bool = True) -> None:
+    def _assign(self, head: int, values: Any, mask: NDArray[np.bool_] | bool = True) -> None:
         plane = np.full(shape_of(self.box), self.scores(head), np.float32)
         np.copyto(plane, values, where=mask)
-        self._pack(plane, self._new_plane(head))
+        store(plane, self._new_plane(head))
 
-    def _new_plane(self, head: int) -> NDArray[Any]:
+    def _new_plane(self, head: int) -> Stored:
         self._planes[head] = np.zeros(shape_of(self.box), np.float32 if self.coding.is_exact else np.uint16)
         return self._planes[head]
-
-    def _pack(self, values: Floats, out: NDArray[Any]) -> None:
-        """Round to bfloat16, the network's own precision. Unlike float16 it has the range for any logit and weight."""
-        if self.coding.is_exact:
-            out[:] = values
-        else:
-            bits = values.view(np.uint32) + 0x8000
-            out[:] = np.right_shift(bits, 16, out=bits)

@@ -33,7 +33,7 @@ class Head:
     rows: Floats
 
     def __call__(self, features: Floats) -> Floats:
-        logits = self.rows[:, :-1] @ features.reshape(len(features), -1)
+        logits = self.rows[:, :-1] @ np.moveaxis(features, 0, -1).reshape(-1, len(features)).T
         logits += self.rows[:, -1:]
         return logits.reshape(-1, *features.shape[1:])
 

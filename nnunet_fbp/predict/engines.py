@@ -12,6 +12,7 @@ from math import prod
 import numpy as np
 
 from nnunet_fbp.errors import FBPError
+from nnunet_fbp.predict.bfloat import Stored
 from nnunet_fbp.predict.conversion import Head, Network, converted, import_openvino
 from nnunet_fbp.predict.resample import Floats
 from nnunet_fbp.threads import cpu_count
@@ -28,11 +29,11 @@ _WITHOUT_BF16 = "SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE
 class Engine:
     """Runs one input. `workers` threads may call `run`; each result holds until that thread's next call.
 
-    If there is a `head`, the result is the features that it takes.
+    If there is a `head`, the result is the features that it takes, which may be in bfloat16.
     """
 
     name: str
-    run: Callable[[Floats], Floats]
+    run: Callable[[Floats], Stored]
     workers: int = 1
     release: Callable[[], None] = lambda: None
     head: Head | None = None
@@ -103,6 +104,11 @@ def _openvino_engine(network: Network, exact: bool, most_workers: int) -> Engine
     is_limited = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _WITHOUT_BF16
     has_bf16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES") and not is_limited
     precision = "bf16" if has_bf16 and not exact else "f32"
+    if head:  # Features come as they were computed. Turning them channels-first takes a fifth of the network's time.
+        steps = ov.preprocess.PrePostProcessor(model)
+        steps.output().postprocess().convert_layout([0, *range(2, len(network.input_shape) + 1), 1])
+        steps.output().tensor().set_element_type(getattr(ov.Type, precision))
+        model = steps.build()
     workers = max(1, min(most_workers, _VOXELS_IN_FLIGHT // prod(network.input_shape[1:])))
     settings = {
         "INFERENCE_PRECISION_HINT": precision,
@@ -113,9 +119,10 @@ def _openvino_engine(network: Network, exact: bool, most_workers: int) -> Engine
     compiled = core.compile_model(model, "CPU", settings)
     requests = threading.local()
 
-    def run(tile: Floats) -> Floats:
+    def run(tile: Floats) -> Stored:
         if not hasattr(requests, "own"):
             requests.own = compiled.create_infer_request()
-        return np.asarray(requests.own.infer(tile[None], share_inputs=True, share_outputs=True)[0][0])
+        output: Stored = requests.own.infer(tile[None], share_inputs=True, share_outputs=True)[0][0]
+        return np.moveaxis(output.view(np.uint16 if precision == "bf16" else np.float32), -1, 0) if head else output
 
     return Engine(f"openvino {precision}", run, workers, compiled.release_memory, head)

@@ -6,6 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
+from nnunet_fbp.predict.bfloat import Stored, widened
 from nnunet_fbp.predict.boxes import Box
 from nnunet_fbp.predict.conversion import Head
 from nnunet_fbp.predict.engines import Engine
@@ -16,13 +17,13 @@ from nnunet_fbp.predict.resample import Floats
 class Output:
     """A tile's logits as (class, z, y, x), or the features from which `head` gives them."""
 
-    values: Floats
+    values: Stored
     head: Head | None = None
 
     def logits(self, box: Box) -> Floats:
         """Return a new array of the logits in a box."""
         part = self.values[:, *box]
-        return self.head(part) if self.head else part.copy()
+        return self.head(widened(part)) if self.head else part.copy()
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ class Ensemble:
         tile = tile[:, 0] if self.is_2d else tile
         values = engine.run(tile)
         if flips:
-            values = values.copy()
+            values = widened(values).copy("K")
             for flip in flips:
-                values += np.flip(engine.run(np.ascontiguousarray(np.flip(tile, flip))), flip)
+                values += np.flip(widened(engine.run(np.ascontiguousarray(np.flip(tile, flip)))), flip)
             values /= len(flips) + 1
         return Output(values[:, None] if self.is_2d else values, engine.head)

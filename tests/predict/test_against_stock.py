@@ -26,6 +26,7 @@ KINDS = {
     "cascade": {"cascade": True},
     "more classes than features": {"labels": MANY, "mirror_axes": (1,), "spacing": (4.0, 3.0, 3.0)},
     "more classes than features, in folds": {"labels": MANY, "folds": 2},
+    "more classes than features, in 2-D": {"labels": MANY, "patch": (16, 16), "spacing": (4.0, 4.0)},
     "residual": {"residual": True},
     "regions": {"labels": REGIONS, "regions_order": [1, 2]},
     "two channels": {"schemes": ("CTNormalization", "ZScoreNormalization")},
@@ -80,10 +81,10 @@ def test_nnunet_ensembles_our_probabilities_back_onto_the_scan(tmp_path):
     assert np.array_equal(array(merged), array(ours))
 
 
-@pytest.mark.parametrize("kind", ["plain", "2-D", "regions", "more classes than features"])
+@pytest.mark.parametrize("kind", ["plain", "2-D", "regions", *(kind for kind in KINDS if "more classes" in kind)])
 def test_the_fast_path_agrees_with_the_exact_one(tmp_path, kind):
     model, scan = stock_model(tmp_path, **KINDS[kind]), small_scan()
-    exact, fast = Predictor(model, exact=True, tta=False), Predictor(model, crop=False, step_size=0.5)
+    exact, fast = Predictor(model, exact=True), Predictor(model, crop=False, step_size=0.5, tta=True)
     assert np.mean(array(exact.predict(scan)) == array(fast.predict(scan))) > 0.99  # Random weights tie often.
 
 
