@@ -138,7 +138,6 @@ def scaling(args: Namespace) -> None:
     thin, long = (written(work, f"{mm} mm", benchmark_torso(args.data, 3000, mm)[0]) for mm in (0.2, 2))
     shutil.rmtree(work / "cache", ignore_errors=True)
     jobs = {
-        "large, 9 classes, first run": ("large", short, {}),
         "large, 118 classes, first run": ("many", short, {}),
         "large, 118 classes": ("many", short, {}),
         "study, first run": ("study", short, {}),
@@ -146,12 +145,14 @@ def scaling(args: Namespace) -> None:
         "study, with AVX2 only": ("study", short, {"ONEDNN_MAX_CPU_ISA": "AVX2"}),
         "study, 3,000 slices of 0.2 mm": ("study", thin, {}),
         "study, 3,000 slices of 2 mm": ("study", long, {}),
+        "study, no crop": ("study", short, {}, "--no-crop"),
+        "study, no crop, 3,000 slices of 2 mm": ("study", long, {}, "--no-crop"),
     }
     jobs |= {f"study, {n} small scans": ("study", written(work, f"{n} small", small, n), {}) for n in args.counts}
     rows = []
-    for name, (model, scans, variables) in jobs.items():
+    for name, (model, scans, variables, *flags) in jobs.items():
         output = work / f"{name} out"
-        measured = timed(work, *ours(args, model, scans, output), **variables)
+        measured = timed(work, *ours(args, model, scans, output), *flags, **variables)
         record = json.loads((output / "case0.json").read_text())
         rows.append([name, *measured, record["tiles"]["computed"], record["engine"]])
     table(["Job", "Seconds", "Peak GB", "Tiles", "Engine"], rows, 2)
