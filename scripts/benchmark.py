@@ -120,7 +120,8 @@ def commands(args: Namespace) -> None:
         }
         faster = [] if record["tiles"]["step_size"] == FAST_STEP else ["nnunet-fbp, step 0.75"]
         for way in (*faster, "stock", *args.tuned):
-            results[way] = *timed(work, *peers[way], **peer_cache), sitk.ReadImage(output / "case0.nii.gz")
+            variables = {} if way in faster else peer_cache
+            results[way] = *timed(work, *peers[way], **variables), sitk.ReadImage(output / "case0.nii.gz")
         stock_s, _, stock_labels = results["stock"]
         rows = []
         for way, (seconds, peak, found) in results.items():
