@@ -20,6 +20,7 @@ _LEAST_CORRELATION = 0.7
 _CLOSE_RIVAL = 1.3  # times the best misfit, for another height to be refined too
 _LEAST_LEAD = 0.02  # in correlation
 _SCALES = 0.5, 2.0
+_MOSTLY_TORSO = 0.75  # of the body, near the template. Such a scan is refined whole.
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,8 @@ def _refined(shades: sitk.Image, used: NDArray[np.bool_], template: sitk.Image, 
     heights_mm = start[2, 2] * (shades.GetOrigin()[2] + SPACING_MM * np.arange(len(used))) + start[2, 3]
     ends_mm = corners_mm(template)[:, 2]
     near = slice(*np.searchsorted(heights_mm, [ends_mm.min() - _RIVAL_MM, ends_mm.max() + _RIVAL_MM]).tolist())
-    shades, used = shades[:, :, near], used[near]
+    if used[near].sum() < _MOSTLY_TORSO * used.sum():
+        shades, used = shades[:, :, near], used[near]
     if not used.any():
         return start
     centre = _section(shades)[0]
