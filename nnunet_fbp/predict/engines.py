@@ -117,9 +117,18 @@ def _openvino_engine(network: Network, exact: bool, most_workers: int) -> Engine
         "ENABLE_CPU_PINNING": False,  # Other parts of a run may share this computer.
     }
     compiled = core.compile_model(model, "CPU", settings)
-    requests = threading.local()
+    requests, alone, has_run = threading.local(), threading.Lock(), threading.Event()
 
     def run(tile: Floats) -> Stored:
+        # OpenVINO's bindings set themselves up in the first call, and can deadlock if two threads make it together.
+        with alone:
+            if not has_run.is_set():
+                output = infer(tile)
+                has_run.set()
+                return output
+        return infer(tile)
+
+    def infer(tile: Floats) -> Stored:
         if not hasattr(requests, "own"):
             requests.own = compiled.create_infer_request()
         output: Stored = requests.own.infer(tile[None], share_inputs=True, share_outputs=True)[0][0]
