@@ -1,5 +1,6 @@
 """FBPFingerprintExtractor: nnU-Net's fingerprint, from the same reading of each scan that FBPPlanner needs."""
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -11,7 +12,6 @@ from nnunet_fbp.files import Json, read_json, write_json
 from nnunet_fbp.plugin import workspace
 from nnunet_fbp.plugin.census import intensities, take_census
 from nnunet_fbp.predict.configuration import REORIENTING_READERS
-from nnunet_fbp.scans.grid import reorientation
 
 _READERS = dict.fromkeys(("None", "SimpleITKIO", "NibabelIO")) | REORIENTING_READERS
 
@@ -33,19 +33,16 @@ class FBPFingerprintExtractor:
         if not dataset.ct_channels or reader not in _READERS:
             return dict(DatasetFingerprintExtractor(self._name, self._workers).run(overwrite_existing))
         facts = take_census(dataset, self._workers, shown=self.show_progress_bar).values()
-        spacings, shapes = [], []
-        for fact in facts:
-            axes, _ = reorientation(fact.grid.orientation, _READERS[reader] or fact.grid.orientation)
-            spacings.append([fact.grid.spacing_mm[2 - axis] for axis in axes])
-            shapes.append([fact.cropped_zyx[axis] for axis in axes])
+        cropped = (replace(fact.grid, shape_zyx=fact.cropped_zyx) for fact in facts)
+        spacings, shapes = zip(*(grid.turned(_READERS[reader] or grid.orientation) for grid in cropped), strict=True)
         channels = zip(*(fact.samples for fact in facts), strict=True)
         fingerprint = {
             "foreground_intensity_properties_per_channel": {str(i): intensities(c) for i, c in enumerate(channels)},
             "median_relative_size_after_cropping": float(
                 np.median([prod(fact.cropped_zyx) / prod(fact.grid.shape_zyx) for fact in facts])
             ),
-            "shapes_after_crop": shapes,
-            "spacings": spacings,
+            "shapes_after_crop": list(shapes),
+            "spacings": list(spacings),
         }
         write_json(fingerprint, path)
         return fingerprint

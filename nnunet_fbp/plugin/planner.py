@@ -26,7 +26,7 @@ from nnunet_fbp.plugin.options import Options, Schedule
 from nnunet_fbp.plugin.treatment import Treatment
 from nnunet_fbp.predict.model import PLANS_VERSION, Model
 from nnunet_fbp.scans.cases import Case, find_cases
-from nnunet_fbp.scans.grid import Grid, reorientation
+from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.threads import thread_imap
 
 _CONFIGURATION = "3d_fullres"
@@ -63,7 +63,7 @@ class FBPPlanner(ExperimentPlanner):
         measurements = [fact.kernels[self.raw.ct_channels[0]] for fact in facts]
         treatment = self._treatment(Profile.of(measurements), target)
         filters = list(map(treatment.filter_for, measurements))
-        spacings, shapes = np.array([_in_lps(fact.grid) for fact in facts]).swapaxes(0, 1)
+        spacings, shapes = np.array([fact.grid.turned("LPS") for fact in facts]).swapaxes(0, 1)
         configuration = self._configuration(spacings, shapes, shared_configuration)
         statistics = {} if base else self._intensities(facts, treatment, filters)
         self.plans: Json = {
@@ -203,12 +203,6 @@ class FBPPlanner(ExperimentPlanner):
         jobs = zip(self.raw.cases, channels[first], filters, strict=True)
         channels[first] = tuple(thread_imap(lambda job: adapted_sample(*job), jobs))
         return {str(number): intensities(samples) for number, samples in enumerate(channels)}
-
-
-def _in_lps(grid: Grid) -> tuple[list[float], list[int]]:
-    """Return a scan's spacing and shape as (z, y, x), once it is turned to the body's axes."""
-    axes, _ = reorientation(grid.orientation, "LPS")
-    return [grid.spacing_mm[2 - axis] for axis in axes], [grid.shape_zyx[axis] for axis in axes]
 
 
 def _describe(treatment: Treatment, filters: Sequence[KernelFilter | None]) -> list[str]:

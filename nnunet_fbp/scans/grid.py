@@ -77,6 +77,11 @@ class Grid:
         axes, flips = reorientation(self.orientation, "LPS")
         return np.flip(array_zyx.transpose(axes), tuple(np.flatnonzero(flips))), [self.spacing_mm[2 - a] for a in axes]
 
+    def turned(self, orientation: str) -> tuple[list[float], list[int]]:
+        """Return the spacing and the shape as (z, y, x), once the axes are in another orientation."""
+        axes, _ = reorientation(self.orientation, orientation)
+        return [self.spacing_mm[2 - axis] for axis in axes], [self.shape_zyx[axis] for axis in axes]
+
     def image(self, array_zyx: NDArray[Any]) -> sitk.Image:
         """Return a copy of an array as an image on this grid."""
         return self._placed(sitk.GetImageFromArray(array_zyx, isVector=False))
