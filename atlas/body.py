@@ -9,13 +9,13 @@ import SimpleITK as sitk
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from atlas.space import SPACING_MM, corners_mm, grid_around, lps_image, pulled
+from atlas.space import SPACING_MM, corners_mm, grid_around, lps_image, resampled
 
 Mask = NDArray[np.bool_]
 
-_SKIN_HU = -500
-_LUNG_HU = -950
-_PADDING_HU = -1100
+_SKIN_HU = -500  # halfway from air to tissue, as in the paper
+_LUNG_HU = -950  # Lung is denser than this, and the air outside is not.
+_PADDING_HU = -1100  # No block of real air has a lower mean.
 _UNSEEN_HU = -3000
 _LEAST_LIMB = 0.03  # of the largest part. Smaller ones are a table's rails, unless they are flesh.
 _FLESH_HU, _FLESH_SHARE, _LEAST_FLESH_VOXELS = (-200, 100), 0.5, 50
@@ -40,7 +40,7 @@ class Body:
             max(1, min(n, int(SPACING_MM / mm + 1e-3))) for mm, n in zip(scan.GetSpacing(), scan.GetSize(), strict=True)
         ]
         grid = grid_around(corners_mm(scan))
-        hu = pulled(sitk.BinShrink(scan, factors), grid, outside=_UNSEEN_HU)
+        hu = resampled(sitk.BinShrink(scan, factors), grid, outside=_UNSEEN_HU)
         mask = _mask(hu)
         shades = np.where(mask, np.interp(hu, list(_SHADES), list(_SHADES.values())), 0).astype(np.float32)
         y, x = (np.arange(size) - (size - 1) / 2 for size in hu.shape[1:])
@@ -51,7 +51,18 @@ class Body:
 
 
 def body_mask(scan: sitk.Image) -> sitk.Image:
-    """Return the body with its lungs and limbs but without the table, on the scan's grid."""
+    """Find the body in a CT: what is above -500 HU with its holes filled, with the limbs but without the table.
+
+    Args:
+        scan: A CT in HU, of any orientation and spacing.
+
+    Returns:
+        A mask of 0 and 1 on the scan's grid. It is found at 6 mm, so its outline is coarse.
+
+    Example:
+        >>> body_mask(scan)[48, 48, 36], body_mask(scan)[0, 0, 36]
+        (1, 0)
+    """
     mask: sitk.Image = sitk.Resample(
         Body.of(scan).mask, scan, sitk.Transform(), sitk.sitkNearestNeighbor, 0, sitk.sitkUInt8, True
     )
@@ -69,8 +80,7 @@ def _mask(hu: NDArray[np.float32]) -> Mask:
     # Holes are filled slice by slice, since lungs are open at the end slices. A lung that the field of
     # view cuts is no hole, but still has chest wall in front of it and behind.
     air = cc3d.connected_components(
-        np.pad(~solid, ((0, 0), (1, 1), (1, 1)), constant_values=True).reshape(-1, hu.shape[2] + 2),
-        connectivity=4,
+        np.pad(~solid, ((0, 0), (1, 1), (1, 1)), constant_values=True).reshape(-1, hu.shape[2] + 2), connectivity=4
     )
     filled = (air != air[0, 0]).reshape(len(hu), hu.shape[1] + 2, -1)[:, 1:-1, 1:-1]
     deep, wide = _between(core, 1), _between(core, 2)

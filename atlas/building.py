@@ -15,15 +15,14 @@ from scipy import ndimage
 from atlas.body import Body
 from atlas.maps import Atlas, AtlasError, Organ
 from atlas.registration import register, search_height
-from atlas.space import SPACING_MM, Matrix, affine_of, corners_mm, grid_around, lps_image, moved, pulled
+from atlas.space import SPACING_MM, Matrix, affine_of, corners_mm, grid_around, lps_image, resampled, transformed
 
-MARGIN_MM = 20.0
+MARGIN_MM = 20.0  # An organ of a new patient lies within this of where some training scan had it.
 _LEAST_SCANS = 3
-_CANDIDATES = 8
-_JUDGES = 30
+_CANDIDATES, _JUDGES = 8, 30  # So many scans are tried as the template, each on so many others, to bound the time.
 _LEAST_PRESENCE = 0.6  # A fixed organ is near one place in this share of the scans that cover it.
 _LEAST_CONTAINMENT = 0.85  # and this much of it lies within the margin of where the other scans had it.
-_SCATTERED_SHARE = 0.3
+_SCATTERED_SHARE = 0.3  # of the scans. A label that is in distant pieces more often is so by nature.
 _REACH_MM = 300.0  # of the template around its body's axis
 _SIDES = {"left": "right", "l": "r", "lt": "rt"}
 
@@ -42,7 +41,7 @@ class _Example:
         array = sitk.GetArrayViewFromImage(labels)[:: steps[0], :: steps[1], :: steps[2]]
         index = np.argwhere(array)
         values, affine = array[*index.T], affine_of(labels)
-        points = moved(affine, (index * steps)[:, ::-1]).astype(np.float32)
+        points = transformed(affine, (index * steps)[:, ::-1]).astype(np.float32)
         point_ml = abs(np.linalg.det(affine)) * steps.prod() / 1000
         by_value = {int(value): points[values == value] for value in np.unique(values)}
         cut = set(values[((index == 0) | (index == np.array(array.shape) - 1)).any(1)].tolist())
@@ -51,7 +50,22 @@ class _Example:
 
 
 def build_atlas(cases: Iterable[tuple[sitk.Image, sitk.Image]], labels: Mapping[str, int]) -> Atlas:
-    """Return the atlas of (scan, label map) pairs. A label that has no fixed place gets no limit."""
+    """Learn where each label can be, by registering labelled scans affinely to their mean body.
+
+    An organ's frequency at a place is the number of scans that have it there, over the number that cover it.
+
+    Args:
+        cases: Pairs of a CT in HU and its label map. They are read one at a time.
+        labels: Each label's value, by name. One that has no fixed place gets no limit.
+
+    Raises:
+        AtlasError: If fewer than three scans are given, or can be registered.
+
+    Example:
+        >>> atlas = build_atlas(labelled_scans, {"liver": 3, "spleen": 4})
+        >>> [organ.name for organ in atlas.organs]
+        ['liver', 'spleen']
+    """
     examples = [_Example.of(scan, label_map) for scan, label_map in cases]
     if len(examples) < _LEAST_SCANS:
         raise AtlasError(f"An atlas needs at least {_LEAST_SCANS} labelled scans, and there are {len(examples)}.")
@@ -91,7 +105,7 @@ def _choose_template(examples: Sequence[_Example]) -> _Example:
 def _placed(examples: Sequence[_Example], template: sitk.Image) -> list[tuple[_Example, Matrix]]:
     with ThreadPoolExecutor() as pool:
         results = list(pool.map(lambda example: register(example.body, template), examples))
-    placed = [(e, result.to_template) for e, result in zip(examples, results, strict=True) if not result.doubt]
+    placed = [(e, result.to_template) for e, result in zip(examples, results, strict=True) if not result.failure]
     if len(placed) < _LEAST_SCANS:
         raise AtlasError(f"Only {len(placed)} of {len(examples)} scans could be registered, too few for an atlas.")
     return placed
@@ -99,15 +113,15 @@ def _placed(examples: Sequence[_Example], template: sitk.Image) -> list[tuple[_E
 
 def _mean_body(placed: Sequence[tuple[_Example, Matrix]]) -> tuple[sitk.Image, list[NDArray[np.bool_]]]:
     """Return the mean of the bodies over all that two or more of them cover, and what each covers."""
-    corners = np.array([moved(matrix, corners_mm(example.body.mask)) for example, matrix in placed])
+    corners = np.array([transformed(matrix, corners_mm(example.body.mask)) for example, matrix in placed])
     low, high = np.sort(corners.min(1), 0)[1], np.sort(corners.max(1), 0)[-2]
     middle = np.median(corners.mean(1), 0)[:2]
     low[:2], high[:2] = np.maximum(low[:2], middle - _REACH_MM), np.minimum(high[:2], middle + _REACH_MM)
     grid = grid_around(np.array([low, high]))
     total, coverage = np.zeros(grid.GetSize()[::-1], np.float32), []
     for example, matrix in placed:
-        coverage.append(pulled(example.body.seen, grid, np.linalg.inv(matrix), nearest=True) > 0)
-        total += pulled(example.body.shades, grid, np.linalg.inv(matrix)) * coverage[-1]
+        coverage.append(resampled(example.body.seen, grid, np.linalg.inv(matrix), nearest=True) > 0)
+        total += resampled(example.body.shades, grid, np.linalg.inv(matrix)) * coverage[-1]
     count = sum(coverage, np.zeros(total.shape, np.int32))
     # A tilted scan reaches into end slices with a corner only.
     share = (count > 0).mean((1, 2))
@@ -119,16 +133,13 @@ def _mean_body(placed: Sequence[tuple[_Example, Matrix]]) -> tuple[sitk.Image, l
 
 
 def _organ_map(
-    value: int,
-    placed: Sequence[tuple[_Example, Matrix]],
-    template: sitk.Image,
-    coverage: Sequence[NDArray[np.bool_]],
+    value: int, placed: Sequence[tuple[_Example, Matrix]], template: sitk.Image, coverage: Sequence[NDArray[np.bool_]]
 ) -> tuple[NDArray[np.uint8], bool] | None:
     """Return a label's map and whether it is scattered, or None if it has no fixed place."""
     shape = np.array(template.GetSize()[::-1])
     to_index = np.linalg.inv(affine_of(template))
     indices = [
-        np.rint(moved(to_index @ matrix, example.points_mm[value])[:, ::-1]).astype(int).clip(0, shape - 1)
+        np.rint(transformed(to_index @ matrix, example.points_mm[value])[:, ::-1]).astype(int).clip(0, shape - 1)
         for example, matrix in placed
         if value in example.points_mm
     ]

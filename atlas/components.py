@@ -8,13 +8,13 @@ import cc3d
 import numpy as np
 from numpy.typing import NDArray
 
-from atlas.space import Matrix, moved
+from atlas.space import Matrix, transformed
 
 _SAMPLE_MM = 4.0
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class Component:
     """One connected component. `box` indexes the label map that it was found in."""
 
     value: int
@@ -31,11 +31,13 @@ class Piece:
 
     def corners_mm(self, affine: Matrix) -> Matrix:
         """Return the low and the high corner of the box."""
-        corners = moved(affine, np.array(list(product(*((side.start, side.stop) for side in self.box[::-1])))) - 0.5)
+        corners = transformed(
+            affine, np.array(list(product(*((side.start, side.stop) for side in self.box[::-1])))) - 0.5
+        )
         return np.array([corners.min(0), corners.max(0)])
 
 
-def find_pieces(labels: NDArray[Any], affine: Matrix) -> list[Piece]:
+def find_components(labels: NDArray[Any], affine: Matrix) -> list[Component]:
     """Return the pieces of a (z, y, x) label map. `affine` takes (x, y, z) indices to millimetres."""
     planes = np.asarray(labels.any(0))
     extents = [np.flatnonzero(line) for line in (labels.any((1, 2)), planes.any(1), planes.any(0))]
@@ -58,14 +60,14 @@ def find_pieces(labels: NDArray[Any], affine: Matrix) -> list[Piece]:
         if not len(sample):
             sample = np.argwhere(numbers[box] == number)[:1] + [side.start for side in box]
         pieces.append(
-            Piece(
+            Component(
                 value=int(crop[*sample[0]]),
                 volume_ml=float(statistics["voxel_counts"][number] * voxel_ml),
                 box=tuple(
                     slice(side.start + first, side.stop + first)
                     for side, first in zip(box, corner.tolist(), strict=True)
                 ),
-                points_mm=moved(affine, (sample + corner)[:, ::-1]),
+                points_mm=transformed(affine, (sample + corner)[:, ::-1]),
                 _number=number,
                 _numbers=numbers[box],
             )

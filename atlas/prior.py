@@ -1,4 +1,4 @@
-"""The atlas's verdict on a label map.
+"""The atlas's review of a label map.
 
 The paper multiplies by the frequency, which cuts true organs to a third. Here the factor is 0 or 1, and
 holds for whole connected pieces: an organ that is anchored in its plausible region keeps every voxel.
@@ -6,7 +6,7 @@ holds for whole connected pieces: an organ that is anchored in its plausible reg
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from atlas.body import Body
-from atlas.components import Piece, find_pieces
+from atlas.components import Component, find_components
 from atlas.maps import Atlas, Organ
 from atlas.registration import Registration, register
-from atlas.space import Matrix, affine_of, moved
+from atlas.space import Matrix, affine_of, transformed
 
 _ANCHORED_SHARE = 0.25  # of a piece, in the plausible region
 _USUAL_FREQUENCY = 0.3
@@ -29,10 +29,11 @@ _OTHER_SIDE_ODDS = 3.0
 _LEAST_OTHER_SIDE = 0.05
 _MIXED_SHARE = 0.03
 _ORGAN_SIZED = 0.5, 2.0  # times the typical volume
+_LEAST_RECOGNISED = 0.2  # An organ's mean frequency over its own voxels is about twice this, or more.
 _CONFIDENT = 0.9
 _ENCLOSED_SHARE = 0.6
 
-Confidence = Callable[[Piece], float]
+Confidence = Callable[[Component], float]
 
 
 @dataclass
@@ -59,6 +60,7 @@ class Prior:
     body: Body
     atlases: tuple[Atlas, ...]
     registrations: tuple[Registration, ...]
+    ignored: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, scan: sitk.Image | Body, atlases: Sequence[Atlas]) -> Self:
@@ -67,20 +69,30 @@ class Prior:
         return cls(body, tuple(atlases), tuple(register(body, atlas.template) for atlas in atlases))
 
     @property
-    def doubt(self) -> str | None:
-        """Why the prior steps aside for this scan, if it does."""
-        return None if self._placed() else self.registrations[0].doubt
+    def skip_reason(self) -> str | None:
+        """Why the prior is skipped for this scan, if it is."""
+        return None if self._placed() else self.registrations[0].failure
 
     @cached_property
     def organs(self) -> dict[int, Organ]:
         """The labels that every placed atlas limits, by value."""
-        each = [{organ.value: organ for organ in atlas.organs} for atlas, _ in self._placed()]
+        each = [{o.value: o for o in atlas.organs if o.value not in self.ignored} for atlas, _ in self._placed()]
         return {v: organ for v, organ in each[0].items() if all(v in organs for organs in each)} if each else {}
+
+    def recognised(self, labels: sitk.Image) -> "Prior":
+        """Return the prior of only those organs whose values a label map of unknown meaning uses for them.
+
+        A value counts as the atlas's organ if its largest piece lies where that organ usually is.
+        """
+        pieces = find_components(sitk.GetArrayViewFromImage(labels), affine_of(labels))
+        largest = {piece.value: piece for piece in sorted(pieces, key=lambda piece: piece.volume_ml)}
+        shares = {v: self._at(v, largest[v].points_mm)[1].mean() for v in largest.keys() & self.organs.keys()}
+        return replace(self, ignored=frozenset(v for v, share in shares.items() if share < _LEAST_RECOGNISED))
 
     def frequency(self, values: Collection[int]) -> NDArray[np.float64]:
         """Return how often any of these organs is in each voxel of the body's mask."""
         index = np.argwhere(sitk.GetArrayViewFromImage(self.body.mask))
-        points = moved(affine_of(self.body.mask), index[:, ::-1])
+        points = transformed(affine_of(self.body.mask), index[:, ::-1])
         result = np.zeros(self.body.mask.GetSize()[::-1])
         result[*index.T] = sum(self._at(value, points)[1] for value in values)
         return result
@@ -98,9 +110,9 @@ class Prior:
     ) -> None:
         """Do as `review` in place, adding to `review`. `confidence` gives a piece's mean probability."""
         organs = self.organs
-        pieces = find_pieces(labels, affine) if organs else []
+        pieces = find_components(labels, affine) if organs else []
         if [piece for piece in pieces if piece.value in organs and self._mend_side(piece, labels, affine, review)]:
-            pieces = find_pieces(labels, affine)
+            pieces = find_components(labels, affine)
         strays = []
         for value, organ in organs.items():
             own = [piece for piece in pieces if piece.value == value]
@@ -118,19 +130,19 @@ class Prior:
             labels[piece.box][piece.mask] = value
 
     def _placed(self) -> list[tuple[Atlas, Matrix]]:
-        return [(a, r.to_template) for a, r in zip(self.atlases, self.registrations, strict=True) if not r.doubt]
+        return [(a, r.to_template) for a, r in zip(self.atlases, self.registrations, strict=True) if not r.failure]
 
     def _at(self, value: int, points_mm: Matrix) -> tuple[NDArray[np.bool_], Matrix]:
         """Return whether an organ is plausible at each point in any atlas, and its mean frequency there."""
         found = np.array(
             [
-                atlas.look_up([organ.value for organ in atlas.organs].index(value), moved(matrix, points_mm))
+                atlas.look_up([organ.value for organ in atlas.organs].index(value), transformed(matrix, points_mm))
                 for atlas, matrix in self._placed()
             ]
         )
         return np.asarray(found.any(0)), (np.maximum(found, 1).mean(0) - 1) / 254
 
-    def _mend_side(self, piece: Piece, labels: NDArray[Any], affine: Matrix, review: Review) -> bool:
+    def _mend_side(self, piece: Component, labels: NDArray[Any], affine: Matrix, review: Review) -> bool:
         """Relabel a piece that lies in its partner's place, or that part of one that spans both sides."""
         organs = self.organs
         organ = organs[piece.value]
@@ -139,7 +151,7 @@ class Prior:
         own, other = (self._at(value, piece.points_mm)[1] for value in (organ.value, organ.partner))
         if np.mean((other > _USUAL_FREQUENCY) & (own < 0.01)) > _MIXED_SHARE and (own > other).any():
             wrong = piece.mask
-            points = moved(affine, (np.argwhere(wrong) + [side.start for side in piece.box])[:, ::-1])
+            points = transformed(affine, (np.argwhere(wrong) + [side.start for side in piece.box])[:, ::-1])
             wrong[wrong] = self._at(organ.partner, points)[1] > self._at(organ.value, points)[1]
         elif other.mean() > max(_LEAST_OTHER_SIDE, _OTHER_SIDE_ODDS * own.mean()):
             wrong = piece.mask
@@ -149,7 +161,9 @@ class Prior:
         review.relabelled_ml[organ.name] += np.count_nonzero(wrong) * abs(np.linalg.det(affine)) / 1000
         return True
 
-    def _anchored(self, organ: Organ, pieces: list[Piece], shape: tuple[int, ...], affine: Matrix) -> list[Piece]:
+    def _anchored(
+        self, organ: Organ, pieces: list[Component], shape: tuple[int, ...], affine: Matrix
+    ) -> list[Component]:
         """Return the pieces that belong to the organ."""
         weights = {}
         for piece in pieces:
@@ -177,11 +191,11 @@ class Prior:
         ]
 
 
-def _ends(piece: Piece, axis: int, shape: tuple[int, ...]) -> set[int]:
+def _ends(piece: Component, axis: int, shape: tuple[int, ...]) -> set[int]:
     return {piece.box[axis].start, piece.box[axis].stop} & {0, shape[axis]}
 
 
-def _is_displaced_organ(organ: Organ, piece: Piece, pieces: Sequence[Piece]) -> bool:
+def _is_displaced_organ(organ: Organ, piece: Component, pieces: Sequence[Component]) -> bool:
     """Tell whether a piece is as large as the organ and its only instance, as a transplanted kidney is."""
     others_ml = max((other.volume_ml for other in pieces if other is not piece), default=0)
     return (
@@ -189,7 +203,7 @@ def _is_displaced_organ(organ: Organ, piece: Piece, pieces: Sequence[Piece]) -> 
     )
 
 
-def _enclosing(piece: Piece, labels: NDArray[Any]) -> int:
+def _enclosing(piece: Component, labels: NDArray[Any]) -> int:
     """Return the label that surrounds a removed piece, so that no hole is left in another organ."""
     box = tuple(
         slice(max(side.start - 1, 0), min(side.stop + 1, n)) for side, n in zip(piece.box, labels.shape, strict=True)

@@ -8,28 +8,28 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from atlas.body import Body
-from atlas.space import SPACING_MM, Matrix, affine_of, corners_mm, grid_around, lps_image, moved, pulled
+from atlas.space import SPACING_MM, Matrix, affine_of, corners_mm, grid_around, lps_image, resampled, transformed
 
-_COARSE_MM = 12.0
+_COARSE_MM = 12.0  # The search along the body need only come near enough to be refined.
 _HEIGHT_SCALES = np.geomspace(0.7, 1.4, 9)
-_WIDTH_SCALES = 0.75, 1.35
+_WIDTH_SCALES = 0.75, 1.35  # as adults differ; a cut field of view would suggest more
 _RIVAL_MM = 90.0  # A height this far from the best is another answer.
-_SAMPLES = 12_000
-_LEAST_LENGTH_MM, _MOST_LENGTH_MM = 40.0, 2600.0
-_LEAST_CORRELATION = 0.7
+_SAMPLES = 12_000  # voxels, which is ample for twelve parameters
+_LEAST_LENGTH_MM, _MOST_LENGTH_MM = 40.0, 2600.0  # A thinner slab fits at any height, and no one is taller.
+_LEAST_CORRELATION = 0.7  # Real torsos reach it, and shapes that are no torso do not.
 _CLOSE_RIVAL = 1.3  # times the best misfit, for another height to be refined too
 _LEAST_LEAD = 0.02  # in correlation
-_SCALES = 0.5, 2.0
+_SCALES = 0.5, 2.0  # Beyond these, the optimiser has collapsed the body and not fitted it.
 _MOSTLY_TORSO = 0.75  # of the body, near the template. Such a scan is refined whole.
 
 
 @dataclass(frozen=True)
 class Registration:
-    """The map from a scan's millimetres to the template's. `doubt` says why it is not to be trusted."""
+    """The map from a scan's millimetres to the template's. `failure` says why it is not to be trusted."""
 
     to_template: Matrix
     correlation: float
-    doubt: str | None
+    failure: str | None
 
 
 def register(body: Body, template: sitk.Image) -> Registration:
@@ -52,17 +52,18 @@ def register(body: Body, template: sitk.Image) -> Registration:
     )
     correlation, matrix = fits[0]
     scales = np.linalg.svd(matrix[:3, :3], compute_uv=False)
-    doubt = None
+    failure = None
     if correlation < _LEAST_CORRELATION:
-        doubt = f"the body resembles the template too little (correlation {correlation:.2f})"
+        failure = f"the body resembles the template too little (correlation {correlation:.2f})"
     elif not _SCALES[0] < scales.min() <= scales.max() < _SCALES[1]:
-        doubt = "the body fits the template only when stretched beyond belief"
+        failure = "the body fits the template only when stretched beyond belief"
     elif any(
-        rival > correlation - _LEAST_LEAD and abs(moved(other, centre) - moved(matrix, centre))[2] > _RIVAL_MM / 2
+        rival > correlation - _LEAST_LEAD
+        and abs(transformed(other, centre) - transformed(matrix, centre))[2] > _RIVAL_MM / 2
         for rival, other in fits[1:]
     ):
-        doubt = "the scan fits the template at more than one height"
-    return Registration(matrix, correlation, doubt)
+        failure = "the scan fits the template at more than one height"
+    return Registration(matrix, correlation, failure)
 
 
 def search_height(shades: sitk.Image, seen: sitk.Image, template: sitk.Image) -> list[tuple[Matrix, float]]:
@@ -73,13 +74,15 @@ def search_height(shades: sitk.Image, seen: sitk.Image, template: sitk.Image) ->
     """
     (centre, area), (template_centre, template_area) = _section(shades), _section(template)
     matrix = np.diag([*[np.clip(np.sqrt(template_area / area), *_WIDTH_SCALES)] * 2, 1.0, 1.0])
-    matrix[:2, 3] = (template_centre - moved(matrix, centre))[:2]
+    matrix[:2, 3] = (template_centre - transformed(matrix, centre))[:2]
     template_grid = grid_around(corners_mm(template), _COARSE_MM)
     corners = corners_mm(template)
     corners[:, 2] = corners_mm(shades)[:, 2]
     grid = grid_around(corners, _COARSE_MM)
-    ours, known = (pulled(image, grid, np.linalg.inv(matrix)).reshape(grid.GetDepth(), -1) for image in (shades, seen))
-    theirs = pulled(template, template_grid).reshape(template_grid.GetDepth(), -1)
+    ours, known = (
+        resampled(image, grid, np.linalg.inv(matrix)).reshape(grid.GetDepth(), -1) for image in (shades, seen)
+    )
+    theirs = resampled(template, template_grid).reshape(template_grid.GetDepth(), -1)
     energy = (known * ours**2).sum(1)[:, None] + known @ (theirs**2).T
     misfit = (energy - 2 * (known * ours) @ theirs.T) / (energy + 1)
 
@@ -113,7 +116,7 @@ def _section(shades: sitk.Image) -> tuple[Matrix, float]:
     if not inside.any():
         return corners_mm(shades).mean(0), 1.0
     areas = inside.sum((1, 2))
-    return moved(affine_of(shades), np.argwhere(inside).mean(0)[::-1]), float(np.quantile(areas[areas > 0], 0.7))
+    return transformed(affine_of(shades), np.argwhere(inside).mean(0)[::-1]), float(np.quantile(areas[areas > 0], 0.7))
 
 
 def _used(body: Body) -> NDArray[np.bool_]:
@@ -123,7 +126,7 @@ def _used(body: Body) -> NDArray[np.bool_]:
 
 
 def _correlation(shades: sitk.Image, used: NDArray[np.bool_], template: sitk.Image, matrix: Matrix) -> float:
-    values = pulled(template, shades, matrix, outside=np.nan)
+    values = resampled(template, shades, matrix, outside=np.nan)
     shared = np.isfinite(values) & used
     a, b = values[shared], sitk.GetArrayViewFromImage(shades)[shared]
     return float(np.corrcoef(a, b)[0, 1]) if len(a) > 1 and a.std() > 0 and b.std() > 0 else 0.0
@@ -139,7 +142,7 @@ def _refined(shades: sitk.Image, used: NDArray[np.bool_], template: sitk.Image, 
     if not used.any():
         return start
     centre = _section(shades)[0]
-    shift = moved(start, centre) - centre
+    shift = transformed(start, centre) - centre
     transform = sitk.AffineTransform(start[:3, :3].ravel().tolist(), shift.tolist(), centre.tolist())
     method = sitk.ImageRegistrationMethod()
     method.SetNumberOfWorkUnits(1)  # Sums then run in one order on every machine.

@@ -21,14 +21,14 @@ def affine_of(image: sitk.Image) -> Matrix:
     return affine
 
 
-def moved(matrix: Matrix, points: NDArray[Any]) -> Matrix:
+def transformed(matrix: Matrix, points: NDArray[Any]) -> Matrix:
     """Return (n, 3) points after an affine map."""
     return np.asarray(points @ matrix[:3, :3].T + matrix[:3, 3])
 
 
 def corners_mm(image: sitk.Image) -> Matrix:
     """Return the eight outer corners of an image."""
-    return moved(affine_of(image), np.array(list(product(*((-0.5, n - 0.5) for n in image.GetSize())))))
+    return transformed(affine_of(image), np.array(list(product(*((-0.5, n - 0.5) for n in image.GetSize())))))
 
 
 def lps_image(array_zyx: NDArray[Any], origin_mm: Sequence[float], spacing_mm: float = SPACING_MM) -> sitk.Image:
@@ -46,13 +46,8 @@ def grid_around(points_mm: Matrix, spacing_mm: float = SPACING_MM) -> sitk.Image
     return lps_image(np.zeros(size[::-1], np.uint8), (low + high - (size - 1) * spacing_mm) / 2, spacing_mm)
 
 
-def pulled(
-    image: sitk.Image,
-    grid: sitk.Image,
-    to_image: Matrix | None = None,
-    *,
-    outside: float = 0,
-    nearest: bool = False,
+def resampled(
+    image: sitk.Image, grid: sitk.Image, to_image: Matrix | None = None, *, outside: float = 0, nearest: bool = False
 ) -> NDArray[Any]:
     """Return an image's values on another grid. `to_image` takes the grid's millimetres to the image's."""
     matrix = np.eye(4) if to_image is None else to_image

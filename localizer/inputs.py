@@ -35,13 +35,7 @@ class View:
         shape = np.maximum(1, np.rint((high - low) / wanted_mm)).astype(int)
         spacing = (high - low) / shape
         factors = np.clip(spacing.min() // scan.GetSpacing(), 1, scan.GetSize()).astype(int)
-        grid = (
-            shape[::-1].tolist(),
-            sitk.Transform(),
-            sitk.sitkLinear,
-            (low + spacing / 2)[::-1],
-            spacing[::-1],
-        )
+        grid = (shape[::-1].tolist(), sitk.Transform(), sitk.sitkLinear, (low + spacing / 2)[::-1], spacing[::-1])
         image = sitk.Resample(
             sitk.BinShrink(scan, factors.tolist()), *grid, np.eye(3).ravel(), AIR_HU, sitk.sitkFloat32
         )

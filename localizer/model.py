@@ -54,12 +54,7 @@ class Localizer:
 
     def to_bytes(self) -> bytes:
         """Return the localizer as safetensors, with a JSON header among the tensors."""
-        header = {
-            "format": _FORMAT,
-            "version": _VERSION,
-            "organs": self.organs,
-            "design": self.design.model_dump(),
-        }
+        header = {"format": _FORMAT, "version": _VERSION, "organs": self.organs, "design": self.design.model_dump()}
         return safetensors.numpy.save(self.weights | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
 
     @cached_property
@@ -77,7 +72,20 @@ class Localizer:
         return network.eval()
 
     def locate(self, scan: sitk.Image, run: Run | None = None) -> dict[str, OrganBox]:
-        """Return the box of each organ in view. `run` may replace torch: it takes one input to its logits."""
+        """Find the box of each organ that is in view.
+
+        Args:
+            scan: A CT in HU, of any orientation and spacing.
+            run: Takes one input to its logits, in place of torch.
+
+        Returns:
+            The boxes by organ, in LPS millimetres.
+
+        Example:
+            >>> box = Localizer.load().locate(scan)["lung_left"]
+            >>> box.min_mm[2] < box.max_mm[2]
+            True
+        """
         return self.locate_in(View.of(scan, self.design), run)
 
     def locate_in(self, view: View, run: Run | None = None) -> dict[str, OrganBox]:

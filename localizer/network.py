@@ -34,11 +34,7 @@ def _branch(design: Design, axis: int, width: int, organs: int) -> nn.Sequential
         for stage, published in enumerate(_BRANCH_WIDTHS[-stages:]):
             after, double = design.channels(published), _along(axis, 2, [1] * 3)
             layers.extend(
-                [
-                    nn.ConvTranspose3d(width, after, double, double),
-                    nn.BatchNorm3d(after),
-                    nn.ReLU(inplace=True),
-                ]
+                [nn.ConvTranspose3d(width, after, double, double), nn.BatchNorm3d(after), nn.ReLU(inplace=True)]
             )
             kernel = _along(axis, 1, [loss[stage] + 1 for loss in losses])
             layers.extend([nn.Conv3d(after, after, kernel), nn.BatchNorm3d(after), nn.ReLU(inplace=True)])

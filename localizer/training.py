@@ -127,9 +127,7 @@ def train(
                 partial.replace(checkpoint)
             if validation:
                 log.info(
-                    "Step %d: validation IoU %.3f",
-                    step + 1,
-                    mean_iou(_finished(network, design, organs), validation),
+                    "Step %d: validation IoU %.3f", step + 1, mean_iou(_finished(network, design, organs), validation)
                 )
     return _finished(network, design, organs)
 

@@ -3,26 +3,28 @@
 Python imports this file at every start, so the public names load only when they are used.
 """
 
+__version__ = "0.2.0.dev0"
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from nnunet_fbp.adaptation import adapt as adapt
-    from nnunet_fbp.adaptation import compare as compare
-    from nnunet_fbp.adaptation import profile as profile
-    from nnunet_fbp.errors import FBPError as FBPError
-    from nnunet_fbp.evaluation.report import report as report
+    from nnunet_fbp._support.errors import FBPError as FBPError
+    from nnunet_fbp.adaptation.decision import adapt as adapt
+    from nnunet_fbp.adaptation.decision import compare as compare
+    from nnunet_fbp.adaptation.measuring import profile as profile
+    from nnunet_fbp.adaptation.profile import Profile as Profile
+    from nnunet_fbp.evaluation.report.page import report as report
     from nnunet_fbp.evaluation.scoring import evaluate as evaluate
-    from nnunet_fbp.kernel.profile import Profile as Profile
     from nnunet_fbp.predict.predictor import Predictor as Predictor
 
 _HOMES = {
-    "FBPError": "errors",
+    "FBPError": "_support.errors",
     "Predictor": "predict.predictor",
-    "Profile": "kernel.profile",
-    "adapt": "adaptation",
-    "compare": "adaptation",
+    "Profile": "adaptation.profile",
+    "adapt": "adaptation.decision",
+    "compare": "adaptation.decision",
     "evaluate": "evaluation.scoring",
-    "profile": "adaptation",
-    "report": "evaluation.report",
+    "profile": "adaptation.measuring",
+    "report": "evaluation.report.page",
 }
 __all__ = list(_HOMES)
 

@@ -47,12 +47,12 @@ def main() -> None:
     data = parser(__doc__).parse_args().data
     folds = [[(case / "ct.nii.gz", case / "labels.nii.gz") for case in fold] for fold in torso_folds(data)]
     rng = np.random.default_rng(0)
-    scores, removed, aside, counts = defaultdict(list), defaultdict(list), Counter(), Counter()
+    scores, removed, skipped, counts = defaultdict(list), defaultdict(list), Counter(), Counter()
 
     def try_on(name: str, kind: str, atlas: Atlas, scan: sitk.Image, labels: sitk.Image) -> None:
         prior, truth = Prior.of(scan, [atlas]), sitk.GetArrayFromImage(labels)
         counts[kind] += 1
-        aside[kind] += prior.doubt is not None
+        skipped[kind] += prior.skip_reason is not None
         result = sitk.GetArrayFromImage(prior.review(labels)[0])
         for organ, value in LABELS.items():
             if (truth == value).any():
@@ -84,7 +84,7 @@ def main() -> None:
         ["Planted blobs", "Count", "Removed"],
         [[kind, len(v), f"{np.mean(v):.1%}"] for kind, v in removed.items()],
     )
-    table(["Scans", "Count", "Prior stepped aside"], [[kind, counts[kind], aside[kind]] for kind in counts])
+    table(["Scans", "Count", "Prior skipped"], [[kind, counts[kind], skipped[kind]] for kind in counts])
 
 
 if __name__ == "__main__":

@@ -31,12 +31,12 @@ from common import (
 import nnunet_fbp
 from atlas import Prior
 from localizer import Localizer
+from nnunet_fbp._support.threads import cpu_count
+from nnunet_fbp.model.folder import Model
 from nnunet_fbp.predict.locating import compiled
-from nnunet_fbp.predict.model import Model
-from nnunet_fbp.predict.tiling import FAST_STEP, STOCK_STEP
+from nnunet_fbp.predict.settings import FAST_STEP, STOCK_STEP
 from nnunet_fbp.scans.volumes import write_volume
 from nnunet_fbp.simulation.sites import Labelled, Workspace
-from nnunet_fbp.threads import cpu_count
 
 REAL = {"example": "example/ct", "abdomen": "abdomen/ct"} | {name: f"pairs/{name}/sharp" for name in PAIRS}
 THICK = ["abdomen", *PAIRS]

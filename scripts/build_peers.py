@@ -17,9 +17,9 @@ from build_starter import COPIES, OPTIONS, training_cases
 from common import DATASET, LABELS, parser, run_parts, torso_folds, train
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 
-from nnunet_fbp.files import Json, read_json, write_bytes, write_json
-from nnunet_fbp.predict.checkpoint import read_checkpoint
-from nnunet_fbp.predict.model import CHECKPOINT
+from nnunet_fbp._support.files import Json, read_json, write_bytes, write_json
+from nnunet_fbp.model.checkpoint import read_checkpoint
+from nnunet_fbp.model.folder import CHECKPOINT
 from nnunet_fbp.simulation.sites import Workspace
 
 CLASSES = 118

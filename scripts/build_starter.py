@@ -16,8 +16,8 @@ from scipy import ndimage
 
 from nnunet_fbp import Predictor
 from nnunet_fbp.evaluation.pictures import draw_labels
-from nnunet_fbp.predict.checkpoint import read_checkpoint
-from nnunet_fbp.predict.model import ATLAS_KEY, CHECKPOINT, STARTER
+from nnunet_fbp.model.checkpoint import read_checkpoint
+from nnunet_fbp.model.folder import ATLAS_KEY, CHECKPOINT, STARTER
 from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.simulation.sites import Labelled, Workspace
 

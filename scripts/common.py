@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
-from nnunet_fbp.datasets import Dataset
+from nnunet_fbp._support.files import Json, write_json
 from nnunet_fbp.evaluation.metrics import dice
-from nnunet_fbp.files import Json, write_json
-from nnunet_fbp.predict.model import CHECKPOINT
+from nnunet_fbp.model.dataset import Dataset
+from nnunet_fbp.model.folder import CHECKPOINT
 from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.simulation.sites import Labelled, Workspace
 

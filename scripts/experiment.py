@@ -10,11 +10,11 @@ import numpy as np
 from common import parser, train
 
 import nnunet_fbp
-from nnunet_fbp.datasets import Dataset
+from nnunet_fbp._support.files import Json, digest, parse_json, write_json
 from nnunet_fbp.evaluation.metrics import METRICS
 from nnunet_fbp.evaluation.scoring import Evaluation
 from nnunet_fbp.evaluation.statistics import mean_with_interval
-from nnunet_fbp.files import Json, digest, parse_json, write_json
+from nnunet_fbp.model.dataset import Dataset
 from nnunet_fbp.simulation.sites import Workspace
 
 # The reduced scale. Give --options '{}' for the product's defaults, which are the paper's scale.

@@ -8,7 +8,7 @@ from common import PAIRS, model_path, organ_dice, parser, read_organs, run_parts
 from scipy import fft, ndimage, optimize
 
 import nnunet_fbp
-from nnunet_fbp.adaptation import filter_scan
+from nnunet_fbp.adaptation.decision import filter_scan
 from nnunet_fbp.kernel.filtering import FILTER_FREQUENCIES, KernelFilter
 from nnunet_fbp.kernel.windows import WINDOWS
 from nnunet_fbp.scans.grid import Grid

@@ -27,10 +27,8 @@ from nnunetv2.postprocessing.remove_connected_components import remove_all_but_l
 from localizer import OrganBox
 from nnunet_fbp import Predictor
 from nnunet_fbp.evaluation.metrics import compare_masks
-from nnunet_fbp.predict.inputs import network_labels
-from nnunet_fbp.predict.record import Record
-from nnunet_fbp.predict.regions import Search
-from nnunet_fbp.predict.scores import Scores
+from nnunet_fbp.predict.scores.accumulator import Scores
+from nnunet_fbp.preprocessing.inputs import network_labels
 from nnunet_fbp.scans.grid import Grid
 
 view = sitk.GetArrayViewFromImage
@@ -67,16 +65,11 @@ def stray_ml(found: sitk.Image, truth: sitk.Image) -> np.ndarray:
 
 def strays(args: Namespace) -> None:
     data = args.data
-    predictor = Predictor(model_path(args, "study"), adapt=True)
-    pipeline, results = predictor.pipeline, defaultdict(list)
+    # Without the crop, so that it hides no stray.
+    predictors = [Predictor(model_path(args, "study"), adapt=True, crop=False, prior=on) for on in (False, True)]
+    results = defaultdict(list)
     for scan, truth in held_out(data, slice(None), cut=True):
-        prepared = predictor.prepare([scan], None, Record())
-        # The whole body is searched, so that the crop hides no stray.
-        search = Search.plan(predictor.organs, prepared.survey.search.body, None, {})
-        scores = pipeline.segment(prepared.data, prepared.frame, search, Record())
-        plain, prior = (
-            pipeline.finish(scores, prepared.frame, p, Record()).labels for p in (None, prepared.survey.prior)
-        )
+        plain, prior = (predictor.predict(scan) for predictor in predictors)
         largest = sitk.GetArrayFromImage(plain)
         for value in LABELS.values():
             largest = remove_all_but_largest_component_from_segmentation(largest, value)
@@ -106,14 +99,14 @@ def crop(args: Namespace) -> None:
     predictors = {"uncropped": Predictor(model_path(args, "study"), adapt=True, crop=False)}
     for name, fault in FAULTS.items():
         predictors[name] = predictor = Predictor(model_path(args, "study"), adapt=True)
-        locate = predictor.pipeline.locate
-        predictor.pipeline = replace(predictor.pipeline, locate=lambda scan, f=fault, locate=locate: f(locate(scan)))
+        locate = predictor.loaded.locate
+        predictor.loaded = replace(predictor.loaded, locate=lambda scan, f=fault, locate=locate: f(locate(scan)))
     results = defaultdict(list)
     for scan, truth in held_out(data, slice(None, None, 3), cut=False):
         for name, predictor in predictors.items():
             with patch.object(Scores, "add", autospec=True, side_effect=Scores.add) as add:
                 prediction = predictor.run(scan)
-            unseen = network_labels(truth, prediction.frame)
+            unseen = network_labels(truth, prediction.geometry)
             for part in (part for call in add.call_args_list for part in call.args[1]):
                 unseen[part.box] = 0
             results[name].append(

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 
-from nnunet_fbp.predict.conversion import Network
-from nnunet_fbp.predict.engines import load_engine
-from nnunet_fbp.predict.model import Model
+from nnunet_fbp.model.folder import Model
+from nnunet_fbp.predict.engines.conversion import Network
+from nnunet_fbp.predict.engines.loading import load_engine
 
 
 class Compiled(torch.nn.Module):

@@ -7,6 +7,8 @@ from atlas import build_atlas
 from nnunet_fbp.simulation.phantom import LABELS
 from tests.support import bodies
 
+pytest_plugins = ["tests.support.commands"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):

@@ -5,7 +5,6 @@ from argparse import ArgumentParser, Namespace, _SubParsersAction
 from pathlib import Path
 
 from nnunet_fbp.cli.common import MODEL_HELP, SCANS_HELP, add_command, add_series_option
-from nnunet_fbp.errors import FBPError
 
 _DATASET_HELP = "an nnU-Net dataset: its folder, number or name"
 
@@ -56,8 +55,8 @@ def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
 
 def _build(args: Namespace) -> None:
     """Learn where each label of a dataset can be."""
-    from nnunet_fbp.anatomy import atlas_of_dataset
-    from nnunet_fbp.files import write_bytes
+    from nnunet_fbp._support.files import write_bytes
+    from nnunet_fbp.workflows.atlas import atlas_of_dataset
 
     atlas = atlas_of_dataset(args.dataset)
     write_bytes(atlas.to_bytes(), args.output)
@@ -73,22 +72,19 @@ def _build(args: Namespace) -> None:
 def _apply(args: Namespace) -> None:
     """Remove strays from finished label maps and put swapped sides right. Prints what changed, as JSON."""
     from atlas import Atlas
-    from nnunet_fbp.anatomy import apply_atlas
-    from nnunet_fbp.batch import Failures
-    from nnunet_fbp.predict.model import Model
+    from nnunet_fbp.model.folder import Model
+    from nnunet_fbp.workflows.atlas import apply_atlas
 
-    failures = Failures()
     atlases = [Atlas.load(args.atlas)] if args.atlas else Model.open(args.model).atlases
-    print(json.dumps(apply_atlas(args.scans, args.labels, atlases, args.output, failures, args.series), indent=2))
-    failures.check()
+    print(json.dumps(apply_atlas(args.scans, args.labels, atlases, args.output, args.failures, args.series), indent=2))
 
 
 def _train(args: Namespace) -> None:
     """Learn organ boxes from masks or box files. The same command resumes an interrupted run."""
     from localizer import Design
     from localizer.training import Recipe
-    from nnunet_fbp.files import parse_json, validate
-    from nnunet_fbp.localizing import train_localizer
+    from nnunet_fbp._support.files import parse_json, validate
+    from nnunet_fbp.workflows.localizer import train_localizer
 
     design = (
         Design.paper() if args.design == "paper" else validate(Design, parse_json(args.design, "--design"), "--design")
@@ -100,30 +96,16 @@ def _train(args: Namespace) -> None:
 
 def _locate(args: Namespace) -> None:
     """Print the box of each organ in view, in LPS millimetres."""
-    from localizer import Localizer
-    from nnunet_fbp.anatomy import write_crops
-    from nnunet_fbp.predict.locating import compiled
-    from nnunet_fbp.scans.cases import find_cases
+    from nnunet_fbp.workflows.locate import locate_file
 
-    case, *others = find_cases(args.scan, series=args.series, exclude=args.crop)
-    if others:
-        raise FBPError(
-            f"{args.scan} holds {len(others) + 1} scans, and locate takes one. Choose a DICOM series with --series."
-        )
-    scan = case.read()[0].image
-    boxes = compiled(Localizer.load(args.model))(scan)
+    scan, boxes = locate_file(args.scan, args.model, args.crop, args.series)
     if args.json:
         print(json.dumps({name: box.as_json() for name, box in boxes.items()}, indent=2))
     else:
         print(f"{'organ':20}", *(f"{axis + ' (mm)':>17}" for axis in "xyz"), "confidence")
         for name, box in boxes.items():
-            print(
-                f"{name:20}",
-                *(f"{low:7.0f} to {high:6.0f}" for low, high in box.corners_mm.T),
-                f"{box.confidence:10.2f}",
-            )
-    if args.crop:
-        write_crops(case, scan, boxes, args.crop)
+            extents = (f"{low:7.0f} to {high:6.0f}" for low, high in box.corners_mm.T)
+            print(f"{name:20}", *extents, f"{box.confidence:10.2f}")
     if args.plot:
         from nnunet_fbp.evaluation.pictures import draw_boxes
 

@@ -7,7 +7,7 @@ import sys
 from argparse import ArgumentParser, Namespace, _ActionsContainer, _SubParsersAction
 from collections.abc import Callable, Sequence
 
-from nnunet_fbp.errors import FBPError
+from nnunet_fbp._support.errors import FBPError
 
 Command = Callable[[Namespace], None]
 
@@ -18,35 +18,29 @@ MODEL_HELP = "a model folder, or 'starter'"
 
 def add_filter_option(parser: _ActionsContainer) -> None:
     """Add --filter."""
-    parser.add_argument(
-        "--filter",
-        choices=("auto", "gaussian"),
-        default="auto",
-        help="'gaussian' forces the paper's form (default: auto)",
-    )
+    parser.add_argument("--filter", choices=("auto", "gaussian"), default="auto", help="'gaussian' is the paper's form")
 
 
 def add_series_option(parser: _ActionsContainer) -> None:
     """Add --series."""
-    parser.add_argument(
-        "--series",
-        nargs="+",
-        default=[],
-        metavar="TEXT",
-        help="keep DICOM series by number, UID, description or kernel",
-    )
+    text = "keep DICOM series by number, UID, description or kernel"
+    parser.add_argument("--series", nargs="+", default=[], metavar="TEXT", help=text)
 
 
 def run(parser: ArgumentParser, arguments: Sequence[str] | None) -> int:
-    """Parse the arguments, run their `command`, and return the exit status."""
+    """Run the arguments' `command`, list the cases that it put into `failures`, and return the exit status."""
     args = parser.parse_args(arguments)
+    from nnunet_fbp._support.batch import Failures
+
     atexit.register(gc.freeze)  # Collecting the libraries' objects on the way out is a tenth of a small run.
     for package in ("nnunet_fbp", "localizer"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [logging.StreamHandler()], False
         logger.setLevel(logging.DEBUG if getattr(args, "verbose", False) else logging.INFO)
     try:
+        args.failures = Failures()
         args.command(args)
+        args.failures.check()
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

@@ -25,21 +25,20 @@ def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
 
 def _evaluate(args: Namespace) -> None:
     """Score predictions against labels, test the differences between methods, and write a report."""
-    from nnunet_fbp.batch import Failures
     from nnunet_fbp.evaluation.scoring import evaluate
 
     result = evaluate(args.labels, *args.predictions, tolerance_mm=args.tolerance_mm)
     result.save(args.output)
     print(*result.describe(), sep="\n")
     if not args.no_report:
-        from nnunet_fbp.evaluation.report import report
+        from nnunet_fbp.evaluation.report.page import report
 
         print(f"Report: {report(args.output, scans=args.scans, series=args.series)}")
-    Failures(result.failures).check()
+    args.failures |= result.failures
 
 
 def _report(args: Namespace) -> None:
-    """Show a prediction run or an evaluation in one HTML file, with the doubtful scans first."""
-    from nnunet_fbp.evaluation.report import report
+    """Show a prediction run or an evaluation in one HTML file, with the scans that need a look first."""
+    from nnunet_fbp.evaluation.report.page import report
 
     print(report(args.folder, args.output, scans=args.scans, series=args.series))

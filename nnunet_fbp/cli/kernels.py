@@ -5,7 +5,6 @@ from argparse import ArgumentParser, Namespace, _SubParsersAction
 from pathlib import Path
 
 from nnunet_fbp.cli.common import REFERENCE_HELP, SCANS_HELP, add_command, add_filter_option, add_series_option
-from nnunet_fbp.errors import FBPError
 
 
 def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
@@ -35,27 +34,24 @@ def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
 
 def _profile(args: Namespace) -> None:
     """Measure the kernels of scans, into a small file that holds no image data."""
-    from nnunet_fbp.adaptation import profile
-    from nnunet_fbp.batch import Failures
+    from nnunet_fbp.adaptation.measuring import profile
+    from nnunet_fbp.scans.outputs import check_ending
 
-    if args.output and args.output.suffix.lower() != ".json":
-        raise FBPError(f"{args.output} must end in .json.")
-    failures = Failures()
-    result = profile(args.scans, failures, series=args.series)
+    if args.output:
+        check_ending(args.output, ".json")
+    result = profile(args.scans, args.failures, series=args.series)
     if args.output:
         result.save(args.output)
     print(*result.describe(), sep="\n")
-    failures.check()
 
 
 def _compare(args: Namespace) -> None:
     """Tell which filter turns A's kernel into B's."""
-    from nnunet_fbp.adaptation import compare, profile
-    from nnunet_fbp.adapting_files import example_scan
-    from nnunet_fbp.batch import Failures
+    from nnunet_fbp.adaptation.decision import compare
+    from nnunet_fbp.adaptation.measuring import profile
+    from nnunet_fbp.workflows.adapt import example_scan
 
-    failures = Failures()
-    a, b = (profile(side, failures, series=args.series) for side in (args.a, args.b))
+    a, b = (profile(side, args.failures, series=args.series) for side in (args.a, args.b))
     fit = compare(a, b, gaussian=args.filter == "gaussian")
     if args.json:
         print(json.dumps(fit.as_json() | {"a": a.describe(), "b": b.describe()}, indent=2))
@@ -69,21 +65,17 @@ def _compare(args: Namespace) -> None:
         for flag in fit.flags:
             print(f"Note: {flag}.")
     if args.plot:
-        from nnunet_fbp.evaluation.kernel_picture import draw_comparison
+        from nnunet_fbp.evaluation.kernel_pictures import draw_comparison
 
         draw_comparison(
             a, b, fit, (example_scan(args.a, a, args.series), example_scan(args.b, b, args.series)), args.plot
         )
-    failures.check()
 
 
 def _adapt(args: Namespace) -> None:
     """Filter scans toward another kernel."""
-    from nnunet_fbp.adapting_files import adapt_files
-    from nnunet_fbp.batch import Failures
+    from nnunet_fbp.workflows.adapt import adapt_files
 
-    failures = Failures()
     options = {"gaussian": args.filter == "gaussian", "series": args.series, "air_voxels": args.air_voxels}
-    for line in adapt_files(args.scans, args.reference, args.output, failures, **options):
+    for line in adapt_files(args.scans, args.reference, args.output, args.failures, **options):
         print(line)
-    failures.check()

@@ -1,19 +1,20 @@
-"""nnunet-fbp: everything but prediction."""
+"""nnunet-fbp: every command under one name."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from nnunet_fbp.cli import anatomy, evaluation, kernels
+from nnunet_fbp import __version__
+from nnunet_fbp.cli import anatomy, evaluation, kernels, predict
 from nnunet_fbp.cli.common import MODEL_HELP, add_command, run
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command."""
-    parser = ArgumentParser(
-        "nnunet-fbp", description="Run nnU-Net on another site's CT. To predict, use nnUNetv2_predict_fbp."
-    )
+    parser = ArgumentParser("nnunet-fbp", description="Run nnU-Net on another site's CT.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    predict.add_arguments(commands.add_parser("predict", help=predict.DESCRIPTION, description=predict.DESCRIPTION))
     demo = add_command(commands, "demo", _demo)
     demo.add_argument("output", type=Path, metavar="OUT", help="a new folder")
     demo.add_argument("--epochs", type=int, default=10, help="of 50 steps each (default: %(default)s)")
@@ -28,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _demo(args: Namespace) -> None:
     """Simulate two sites, train on one and predict the other."""
-    from nnunet_fbp.simulation.demo import run_demo
+    from nnunet_fbp.workflows.demo import run_demo
 
     result = run_demo(args.output, args.epochs)
     columns = list(result.dice.values())
@@ -41,14 +42,11 @@ def _demo(args: Namespace) -> None:
 
 def _export(args: Namespace) -> None:
     """Turn one of this plugin's models into one that plain nnU-Net runs."""
-    from nnunet_fbp.predict.model import Model
-    from nnunet_fbp.predict.portable import LOST, export_model
+    from nnunet_fbp.model.folder import Model
+    from nnunet_fbp.workflows.export import LOST, export_model
 
     model = Model.open(args.model)
     export_model(model, args.output)
     folds = " ".join(fold.name for fold in model.folds)
-    print(
-        f"Run it with nnUNetv2_predict_from_modelfolder -m FOLDER -f {folds}. Without the plugin, it loses:",
-        *LOST,
-        sep="\n- ",
-    )
+    print(f"Run it with nnUNetv2_predict_from_modelfolder -m FOLDER -f {folds}.")
+    print("Without the plugin, it loses:", *LOST, sep="\n- ")

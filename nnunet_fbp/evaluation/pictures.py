@@ -1,5 +1,7 @@
 """Pictures of scans, labels, boxes and atlases, turned as a radiologist expects them."""
 
+import base64
+import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,12 +14,13 @@ from matplotlib.colors import ListedColormap, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from numpy.typing import NDArray
+from PIL import Image
 
 from atlas import Atlas
-from atlas.space import corners_mm, grid_around, pulled
+from atlas.space import corners_mm, grid_around, resampled
 from localizer import OrganBox
-from nnunet_fbp.errors import FBPError
-from nnunet_fbp.files import replacing
+from nnunet_fbp._support.files import replacing
+from nnunet_fbp.scans.outputs import check_ending
 
 _PLANES = {"axial": 0, "coronal": 1, "sagittal": 2}
 _WINDOW_HU = -200, 300
@@ -26,8 +29,7 @@ _PIXELS = 300
 
 def save_figure(figure: Figure, path: Path) -> None:
     """Write a figure whole, in the format of the path's ending."""
-    if path.suffix.lower() not in (".png", ".jpg", ".pdf", ".svg"):
-        raise FBPError(f"{path} must end in .png, .jpg, .pdf or .svg.")
+    check_ending(path, ".png", ".jpg", ".pdf", ".svg")
     with replacing(path) as partial:
         figure.savefig(partial, dpi=110)
 
@@ -73,8 +75,8 @@ def draw_labels(scan: sitk.Image, results: Mapping[str, sitk.Image], names: Mapp
     """Draw each label map over the scan, in the axial and coronal planes where the first shows most organs."""
     grid, colours = _fine_grid(scan), _colours(list(names))
     hu, maps = (
-        pulled(scan, grid, outside=-1000),
-        [pulled(labels, grid, nearest=True) for labels in results.values()],
+        resampled(scan, grid, outside=-1000),
+        [resampled(labels, grid, nearest=True) for labels in results.values()],
     )
     table = np.zeros((max(names.values()) + 1, 4))
     table[list(names.values())] = [(*colours[name][:3], 0.5) for name in names]
@@ -94,7 +96,7 @@ def draw_labels(scan: sitk.Image, results: Mapping[str, sitk.Image], names: Mapp
 def draw_boxes(scan: sitk.Image, boxes: Mapping[str, OrganBox], path: Path) -> None:
     """Draw boxes over the scan's mean along each axis."""
     grid, colours = _fine_grid(scan), _colours(list(boxes))
-    hu = pulled(scan, grid, outside=-1000).clip(-600, 700)
+    hu = resampled(scan, grid, outside=-1000).clip(-600, 700)
     figure = Figure((12, 6), layout="constrained")
     for axes, (title, axis) in zip(figure.subplots(1, 3), _PLANES.items(), strict=True):
         _show(axes, np.exp(hu / 300).mean(axis) ** 0.7, grid, axis, cmap="gray")
@@ -110,10 +112,7 @@ def draw_boxes(scan: sitk.Image, boxes: Mapping[str, OrganBox], path: Path) -> N
 
 def draw_atlas(atlas: Atlas, path: Path) -> None:
     """Draw each organ's frequency over the mean body, with the outline of where it is plausible."""
-    body, colours = (
-        sitk.GetArrayViewFromImage(atlas.template),
-        _colours([organ.name for organ in atlas.organs]),
-    )
+    body, colours = (sitk.GetArrayViewFromImage(atlas.template), _colours([organ.name for organ in atlas.organs]))
     figure = Figure((12, 7), layout="constrained")
     for axes, (title, axis) in zip(figure.subplots(1, 3), _PLANES.items(), strict=True):
         _show(axes, np.abs(body).mean(axis), atlas.template, axis, cmap="gray")
@@ -132,3 +131,10 @@ def draw_atlas(atlas: Atlas, path: Path) -> None:
     figure.suptitle(f"Mean of {atlas.scans} scans. Shade: how often an organ is there. Line: where it is plausible.")
     _legend(figure, colours)
     save_figure(figure, path)
+
+
+def data_uri(picture: Image.Image, kind: str, **options: Any) -> str:
+    """Return a picture as text that a page can hold."""
+    buffer = io.BytesIO()
+    picture.save(buffer, kind, **options)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

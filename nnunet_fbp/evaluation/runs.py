@@ -6,11 +6,12 @@ from pathlib import Path
 
 import SimpleITK as sitk
 
-from nnunet_fbp.errors import FBPError
-from nnunet_fbp.files import Json, read_json, validate
-from nnunet_fbp.kernel.profile import Profile
+from nnunet_fbp._support.errors import FBPError
+from nnunet_fbp._support.files import Json, read_json, validate
+from nnunet_fbp.adaptation.profile import Profile
 from nnunet_fbp.predict.record import read_record
 from nnunet_fbp.scans.cases import Case, find_cases, read_labels
+from nnunet_fbp.scans.outputs import record_path
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Run:
 
     def record(self, name: str) -> Json:
         """Return a case's record, or an empty one."""
-        return read_record(self.folder, self.case(name).name) or {}
+        return dict(read_record(record_path(self.folder, self.case(name).name)) or {})
 
     @cached_property
     def first_record(self) -> Json:

@@ -13,13 +13,13 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
-from nnunet_fbp.batch import Failures
-from nnunet_fbp.errors import FBPError
+from nnunet_fbp._support.batch import Failures
+from nnunet_fbp._support.errors import FBPError
+from nnunet_fbp._support.files import Json, read_json, write_csv, write_json
 from nnunet_fbp.evaluation.metrics import METRICS, compare_masks
 from nnunet_fbp.evaluation.runs import Run, description_of
 from nnunet_fbp.evaluation.statistics import mean_with_interval
-from nnunet_fbp.files import Json, read_json, write_csv, write_json
-from nnunet_fbp.predict.configuration import Labels
+from nnunet_fbp.model.labels import Labels
 from nnunet_fbp.scans.cases import Case
 
 FILE_NAME = "evaluation.json"
@@ -117,9 +117,24 @@ def _bounded_mean(values: list[float], most: float) -> dict[str, float]:
 
 
 def evaluate(labels: Path | str, *predictions: Path | str, tolerance_mm: float = 2.0) -> Evaluation:
-    """Score each folder of predictions on the cases that all of them have. `failures` of the result names the rest.
+    """Score each folder of predictions against labels, on the cases that all of them have.
 
-    `labels` may be other predictions, which gives the agreement. Single files are matched whatever their names.
+    For a predicted mask P and a true one T, Dice is 2|P ∩ T| / (|P| + |T|). `metrics.compare_masks` has the rest.
+
+    Args:
+        labels: A folder of true label maps. Other predictions give the agreement in place of the accuracy.
+        predictions: A folder for each method. Single files are matched whatever their names.
+        tolerance_mm: How far apart two borders may be and still agree in the surface Dice.
+
+    Returns:
+        The `rows` of each case and organ, their `summary`, the paired `tests`, and the `failures` left out.
+
+    Raises:
+        FBPError: If there are no predictions or label maps, or the tolerance is negative.
+
+    Example:
+        >>> {row["dice"] for row in evaluate("labels", "labels").rows}
+        {1.0}
     """
     if not (predictions and 0 <= tolerance_mm < np.inf):
         raise FBPError("Give at least one folder of predictions, and a tolerance of 0 mm or more.")

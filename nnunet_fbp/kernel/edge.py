@@ -6,16 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from nnunet_fbp.files import Schema
+from nnunet_fbp._support.files import Schema
 from nnunet_fbp.kernel.stack import PADDING_BELOW_HU, Stack
 
 EDGE_FREQUENCY = 0.2  # cycles/mm: where kernels differ most in what they show of a body
 _SKIN_HU = -500
-_REACH_MM = 7.0
+_REACH_MM = 7.0  # on each side of the skin, which holds any kernel's overshoot
 _SLICES = 24
 _MOST_TILT = 0.3  # of the edge against the pixel row or column that crosses it
-_SHARPEST_SHARE = 0.1
-_LEAST_CROSSINGS = 60
+_SHARPEST_SHARE, _LEAST_CROSSINGS = 0.1, 60  # That leaves one crossing for each of the error's six batches.
 _SLICE_SCATTER = 0.15  # of the log contrast: one slice may have no skin that is flat and bare
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
-from nnunet_fbp.kernel.stack import Stack, padding, unreal
-from nnunet_fbp.threads import thread_map
+from nnunet_fbp._support.threads import thread_map
+from nnunet_fbp.kernel.stack import Stack, padding, padding_with_rim
 
 FILTER_FREQUENCIES = np.linspace(0, 1.5, 151)  # cycles/mm
 _REGULARISATION = 0.005  # Sharpening then raises no frequency more than 7.6 times.
@@ -64,7 +64,7 @@ def apply_filter(stack: Stack, kernel_filter: KernelFilter, out: NDArray[Any]) -
         for number in range(first, min(first + _SLICES_PER_TASK, len(out))):
             source = np.ascontiguousarray(stack.slices[number])
             image, outside = source.astype(np.float32), padding(source)
-            if outside.any() and not (avoided := unreal(source, outside)).all():
+            if outside.any() and not (avoided := padding_with_rim(source, outside)).all():
                 key = np.packbits(avoided).tobytes()
                 if (nearest := fills.get(key)) is None:
                     fills.clear()

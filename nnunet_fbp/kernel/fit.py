@@ -11,7 +11,7 @@ from math import copysign, hypot, sqrt
 import numpy as np
 from numpy.typing import NDArray
 
-from nnunet_fbp.files import Json
+from nnunet_fbp._support.files import Json
 from nnunet_fbp.kernel.edge import EDGE_FREQUENCY
 from nnunet_fbp.kernel.filtering import FILTER_FREQUENCIES, KernelFilter, gaussian_log_gain
 from nnunet_fbp.kernel.measure import Kernel
@@ -23,8 +23,8 @@ Curve = NDArray[np.float64]
 _SAME_KERNEL_MM = {"air": 0.2, "tissue": 0.3}
 # The skin's log contrast differs by this standard deviation between patients, and along one.
 _EDGE_SCATTER = 0.17
-_EDGE_DEVIATIONS = 2.5
-_LEVEL_DOUBT = 0.3  # of the log gain at the edge's frequency
+_EDGE_DEVIATIONS = 2.5  # Chance makes skin and noise disagree by more in one scan of a hundred.
+_LEVEL_ERROR = 0.3  # of the log gain at the edge's frequency
 # What the standard errors miss: aliased noise at the low end, streaks at the high end.
 _MODEL_ERROR = np.hypot(0.015 * np.maximum(1, 0.15 / FREQUENCIES), 0.05 * (FREQUENCIES / 0.4) ** 4)
 _GAUSSIAN_WITHIN = 0.02  # RMS difference in gain
@@ -96,8 +96,8 @@ def fit_filter(source: Kernel, target: Kernel, *, gaussian: bool = False) -> Fit
         log_gain = log_gain * np.clip(sign * edge_gain / min(noise_gain, -1e-9), 0, 1)
     elif edge_gain is not None:
         # The level that the noise leaves open grows with the filter, and the edge measures it directly.
-        doubt = (_LEVEL_DOUBT * noise_gain) ** 2
-        shift = (sign * edge_gain - noise_gain) * doubt / (doubt + (edge_tolerance / _EDGE_DEVIATIONS) ** 2)
+        variance = (_LEVEL_ERROR * noise_gain) ** 2
+        shift = (sign * edge_gain - noise_gain) * variance / (variance + (edge_tolerance / _EDGE_DEVIATIONS) ** 2)
         log_gain = log_gain + shift * np.minimum(1, log_gain / min(noise_gain, -1e-9))
     smoothing = _simplest(np.exp(log_gain), gaussian)
     return Fit(smoothing if sign > 0 else smoothing.inverse(), tolerance_mm, flags)

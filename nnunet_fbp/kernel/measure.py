@@ -1,25 +1,25 @@
 """Measuring one scan's kernel, or saying why it does not show."""
 
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from pydantic import model_validator
 from scipy import fft, ndimage
 
-from nnunet_fbp.files import Schema
+from nnunet_fbp._support.files import Schema
 from nnunet_fbp.kernel.edge import Edge, measure_edge
 from nnunet_fbp.kernel.patches import Medium, find_patches, patch_side
 from nnunet_fbp.kernel.spectrum import FREQUENCIES, LEAST_POINTS, Spectrum, measure_spectrum
 from nnunet_fbp.kernel.stack import Stack
 
 COARSEST_PIXEL_MM = 1.4  # A 700 mm field of view, the widest made, has pixels of 1.37 mm.
-_MOST_PATCHES = 1000
-_LEAST_PATCHES = 12
-_MUCH_CLIPPING = 0.05
+_LEAST_PATCHES, _MOST_PATCHES = 12, 1000  # Fewer give no usable spectrum, and more only take longer.
+_MUCH_CLIPPING = 0.05  # of the air's pixels. From here on, tissue must steady the spectrum's low end.
 _TISSUE_TEXTURE = 0.01  # Over frequency, the log amplitude that anatomy may add to the flattest tissue.
 _STEEPEST_FALL = 1.0  # of the log amplitude from 0.1 to 0.3 cycles/mm; twice the softest kernel seen
-_RIPPLE_PROMINENCE = 12.0
-_RIPPLE_DEPTH = 0.035
+# Interpolation leaves a ripple this far above the median frequency's, and this deep. Anatomy does not.
+_RIPPLE_PROMINENCE, _RIPPLE_DEPTH = 12.0, 0.035
 
 
 class Kernel(Schema):
@@ -41,19 +41,26 @@ class Kernel(Schema):
         return self.medium or "the skin's edge"
 
 
-def measure_kernel(stack: Stack, *, air_voxels: int | None = None) -> Kernel | str:
+@dataclass(frozen=True)
+class NoKernel:
+    """Why a scan does not show its kernel."""
+
+    reason: str
+
+
+def measure_kernel(stack: Stack, *, air_voxels: int | None = None) -> Kernel | NoKernel:
     """Return the kernel from air, else from flat tissue, else from the skin; or the reason that none shows.
 
     `air_voxels` limits how much noise is looked at.
     """
     if not stack.has_square_pixels:
-        return "no plane has square pixels, so the scan was resampled or reformatted"
+        return NoKernel("no plane has square pixels, so the scan was resampled or reformatted")
     if stack.pixel_mm[0] > COARSEST_PIXEL_MM:
-        return f"pixels coarser than {COARSEST_PIXEL_MM} mm cannot show a kernel"
+        return NoKernel(f"pixels coarser than {COARSEST_PIXEL_MM} mm cannot show a kernel")
     if min(stack.slices.shape[1:]) < 32:
-        return "the slices are too small to show a kernel"
+        return NoKernel("the slices are too small to show a kernel")
     if _was_interpolated(stack):
-        return "the scan was resampled after reconstruction, which hides its kernel"
+        return NoKernel("the scan was resampled after reconstruction, which hides its kernel")
     edge = measure_edge(stack)
     # A patch is the difference between two slices.
     most_patches = _MOST_PATCHES if air_voxels is None else air_voxels // (2 * patch_side(stack) ** 2)
@@ -66,9 +73,9 @@ def measure_kernel(stack: Stack, *, air_voxels: int | None = None) -> Kernel | s
         elif tissue:
             spectrum = _mended(spectrum, tissue)
     if spectrum is None:
-        return Kernel(edge=edge) if edge else "the scan shows no noisy air, no flat tissue and no bare skin"
+        return Kernel(edge=edge) if edge else NoKernel("the scan shows no noisy air, no flat tissue and no bare skin")
     if spectrum.log_amplitude[0] - spectrum.log_amplitude[LEAST_POINTS - 1] > _STEEPEST_FALL:
-        return "the scan is smoother than any kernel makes it, so it was resampled or blurred"
+        return NoKernel("the scan is smoother than any kernel makes it, so it was resampled or blurred")
     return Kernel(medium=medium, spectrum=spectrum, edge=edge)
 
 

@@ -17,7 +17,7 @@ _CELLS = 4  # along each side of a patch; also the step between patches
 _MEAN_HU = {"air": (-1040, -940), "tissue": (-160, 250)}
 _SLICES = 24
 _PARTNER_MM = 2.5  # Slices nearer than this share much of their noise.
-_MOST_CLIPPED = 0.65
+_MOST_CLIPPED = 0.65  # of a patch. With more at the floor, too little noise is left to undo the clipping.
 _LEAST_NOISE_HU = 1.0  # Below this, rounding to whole HU shapes the spectrum.
 _MOST_KURTOSIS = 4.0  # Gaussian noise has 3; clothes, wires and vessels raise it.
 

@@ -10,18 +10,17 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 from scipy import fft, special
 
-from nnunet_fbp.files import Schema
+from nnunet_fbp._support.files import Schema
 from nnunet_fbp.kernel.patches import Patches
 
 # In cycles/mm. Lower ones hold aliased noise, streaks and shading as much as they hold the kernel.
 FREQUENCIES = np.linspace(0.1, 0.9, 17)
 _STEP = 0.05
-_BATCHES = 8
-_SECTORS = 6
-_STREAK_RATIO = 3.0
+_BATCHES = 8  # of patches, whose scatter gives the standard errors
+_SECTORS, _STREAK_RATIO = 6, 3.0  # Noise seldom has this many times its direction's power. A streak does.
 _HERMITE_TERMS = 24
 _MOST_CORRECTION = 0.2  # The least share of the power seen that is taken to be real.
-_CLIPPING_DOUBT = 0.5  # of the correction for clipping
+_CLIPPING_ERROR = 0.5  # of the correction for clipping
 _NEGLIGIBLE_CLIPPING = 0.01
 LEAST_POINTS = 5
 
@@ -74,8 +73,8 @@ def measure_spectrum(patches: Patches, pixel_mm: float) -> Spectrum | None:
         return None
     shapes = 0.5 * np.log(np.maximum(spectra[:, :count], 0.1 * mean[:count]))
     shapes -= np.median(shapes[:, :LEAST_POINTS], 1, keepdims=True)
-    doubt = _CLIPPING_DOUBT * (correction - correction[LEAST_POINTS - 1])[:count]
-    error = np.hypot(shapes.std(0, ddof=1) / np.sqrt(len(batches)), doubt)
+    clipping_error = _CLIPPING_ERROR * (correction - correction[LEAST_POINTS - 1])[:count]
+    error = np.hypot(shapes.std(0, ddof=1) / np.sqrt(len(batches)), clipping_error)
     return Spectrum.of(0.5 * np.log(mean[:count]), error, len(power))
 
 

@@ -46,7 +46,7 @@ def _beyond_circle(shape: tuple[int, ...], margin: float) -> NDArray[np.bool_]:
     return np.asarray(np.hypot(y[:, None], x) > max(shape) / 2 + margin)
 
 
-def unreal(image: NDArray[Any], outside: NDArray[np.bool_]) -> NDArray[np.bool_]:
+def padding_with_rim(image: NDArray[Any], outside: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """Return a slice's padding, with the rim where clipped air may be taken for it. Slices mostly share this mask."""
     is_like_air = outside[0, 0] and image[0, 0] >= PADDING_BELOW_HU
     return np.asarray(outside | _beyond_circle(outside.shape, -2)) if is_like_air else outside

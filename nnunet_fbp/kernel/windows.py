@@ -18,12 +18,21 @@ WINDOWS: dict[str, Callable[[NDArray[np.float64]], NDArray[np.float64]]] = {
 
 
 def gaussian_approximation(window: str, cutoff_per_mm: float) -> float:
-    """Return the σ in mm for which a ramp times a Gaussian is nearest to a ramp times the window.
+    """Return the σ in mm for which a ramp times a Gaussian is nearest to a ramp times a textbook window W.
 
-    The paper's factor 1/√(2π) is left out, as it would rescale HU.
+    It minimises Σ f² (exp(-2π²σ²f²) - W(f))² up to the cut-off. The paper's factor 1/√(2π) is left out, as it
+    would rescale HU.
 
-    >>> round(gaussian_approximation("hamming", 0.5), 2)
-    0.75
+    Args:
+        window: A key of `WINDOWS`.
+        cutoff_per_mm: The highest frequency that the kernel passes, in cycles/mm.
+
+    Raises:
+        KeyError: If there is no such window.
+
+    Example:
+        >>> round(gaussian_approximation("hamming", 0.5), 2)
+        0.73
     """
     frequency = np.linspace(0, cutoff_per_mm, 512)
     target = WINDOWS[window](frequency / cutoff_per_mm)

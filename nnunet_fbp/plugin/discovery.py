@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 _SEARCH_MODULE = "nnunetv2.utilities.find_class_by_name"
 # (the package that nnU-Net searches, class name) -> the module that defines it
 _CLASSES = {
-    ("nnunetv2.experiment_planning", "FBPFingerprintExtractor"): "nnunet_fbp.plugin.fingerprint",
-    ("nnunetv2.experiment_planning", "FBPPlanner"): "nnunet_fbp.plugin.planner",
-    ("nnunetv2.preprocessing", "FBPPreprocessor"): "nnunet_fbp.plugin.preprocessor",
-    ("nnunetv2.training.nnUNetTrainer", "FBPTrainer"): "nnunet_fbp.plugin.trainer",
+    ("nnunetv2.experiment_planning", "FBPFingerprintExtractor"): "nnunet_fbp.plugin.planning.fingerprint",
+    ("nnunetv2.experiment_planning", "FBPPlanner"): "nnunet_fbp.plugin.planning.planner",
+    ("nnunetv2.preprocessing", "FBPPreprocessor"): "nnunet_fbp.plugin.planning.preprocessor",
+    ("nnunetv2.training.nnUNetTrainer", "FBPTrainer"): "nnunet_fbp.plugin.training.trainer",
 }
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from nnunetv2.paths import nnUNet_preprocessed
 
-from nnunet_fbp.errors import FBPError
-from nnunet_fbp.files import Json, digest, read_json, write_json
+from nnunet_fbp._support.errors import FBPError
+from nnunet_fbp._support.files import Json, digest, read_json, write_json
 
 PLANS_NAME = "FBPPlans"
 STOCK_PLANS_NAME = "nnUNetPlans"
@@ -28,11 +28,7 @@ def save_plans(plans: Json) -> Path:
     write_json(plans, path)
     if not stock.exists():
         note = "Lets FBPTrainer start without -p. Any other planner may overwrite this file."
-        stand_in = {
-            "dataset_name": plans["dataset_name"],
-            "plans_name": STOCK_PLANS_NAME,
-            "configurations": {},
-        }
+        stand_in = {"dataset_name": plans["dataset_name"], "plans_name": STOCK_PLANS_NAME, "configurations": {}}
         write_json(stand_in | {_POINTER: note}, stock)
     return path
 

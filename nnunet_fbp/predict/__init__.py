@@ -1,1 +1,1 @@
-"""Prediction: model loading, tiling, engines, export and batches."""
+"""Labelling scans. `pipeline.run_pipeline` shows the stages in order."""

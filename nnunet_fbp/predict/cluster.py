@@ -1,55 +1,47 @@
 """Prediction on a Dask cluster whose workers share a file system with the client."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
-from nnunet_fbp.batch import explain
-from nnunet_fbp.errors import FBPError
-from nnunet_fbp.predict.folder import Job, predict_cases
+from nnunet_fbp._support.batch import Failure, attempt
+from nnunet_fbp._support.errors import FBPError
+from nnunet_fbp.predict.job import Job
 from nnunet_fbp.predict.predictor import Predictor
-from nnunet_fbp.predict.settings import Settings
-from nnunet_fbp.predict.summary import Outcome
-from nnunet_fbp.scans.cases import Case
+from nnunet_fbp.predict.record import Record
 
 _loaded: dict[str, Predictor] = {}
 _one_scan_at_a_time = threading.Lock()  # One scan uses all of a worker's cores.
 
 
-def predict_on_cluster(predictor: Predictor, job: Job, cases: Sequence[Case]) -> Iterator[tuple[str, Outcome]]:
-    """Yield each case's outcome as it is done. Dask gives a dead worker's case to another."""
+def run_on_cluster(
+    predictor: Predictor, jobs: Sequence[Job], scheduler: str
+) -> Generator[tuple[Job, Record | Failure], None, None]:
+    """Yield each job's outcome as it is done. Dask gives a dead worker's job to another."""
     try:
         from distributed import Client, as_completed
     except ImportError:
         raise FBPError("--scheduler needs Dask: install nnunet-fbp with the extra [cluster].") from None
-    paths = {key: Path(path).resolve() for key in ("atlas", "localizer") if (path := getattr(predictor.settings, key))}
-    settings = replace(predictor.settings, show_progress=False, **paths)  # type: ignore[arg-type]
-    if settings.reference is not None:
-        settings = replace(settings, reference=predictor.reference)  # measured once, here
-    folds = predictor.model.folds
-    arguments = {field.name: getattr(settings, field.name) for field in fields(Settings)} | {
+    options, folds = vars(predictor.options), predictor.model.folds
+    arguments = options | {key: Path(options[key]).resolve() for key in ("atlas", "localizer") if options[key]}
+    arguments |= {
         "model": predictor.model.folder.resolve(),
         "folds": [fold.name for fold in folds],
         "checkpoint": folds[0].path.name,
+        "reference": None if options["reference"] is None else predictor.reference,  # measured once, here
+        "show_progress": False,
     }
-    key = f"{predictor.fingerprint} {settings.save_probabilities} {settings.device}"
-    with Client(job.scheduler) as client:
-        names = {client.submit(_predict, key, arguments, job, case, pure=False): case.name for case in cases}
-        for future in as_completed(list(names)):
-            outcome: Outcome
-            try:
-                outcome = future.result()
-            except Exception as error:
-                outcome = explain(error)
-            yield names.pop(future), outcome
+    key = f"{predictor.fingerprint} {options['save_probabilities']} {options['device']}"
+    with Client(scheduler) as client:
+        submitted = {client.submit(_run, key, arguments, job, pure=False): job for job in jobs}
+        for future in as_completed(list(submitted)):
+            yield submitted.pop(future), attempt(future.result)
 
 
-def _predict(key: str, arguments: dict[str, Any], job: Job, case: Case) -> Outcome:
+def _run(key: str, arguments: dict[str, Any], job: Job) -> Record:
     with _one_scan_at_a_time:
         if key not in _loaded:
             _loaded.clear()
             _loaded[key] = Predictor(**arguments)
-        [(_, outcome)] = predict_cases(_loaded[key], job, [case])
-        return outcome
+        return job.run(_loaded[key].configuration, lambda: _loaded[key].loaded)

@@ -1,128 +1,152 @@
-"""Predicting a folder of scans, so that no failure or interruption costs more than the scan in hand."""
+"""Predicting a folder of scans, so that no failure or interruption costs more than the scans in hand."""
 
 import logging
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-import SimpleITK as sitk
-
-from nnunet_fbp.adaptation import decide, measure
-from nnunet_fbp.batch import Failures, explain, progress
-from nnunet_fbp.errors import FBPError
-from nnunet_fbp.files import Json, read_json, remove_partials, stamp, write_json
-from nnunet_fbp.kernel.profile import Profile
-from nnunet_fbp.predict.predictor import Predictor, Prepared
-from nnunet_fbp.predict.record import Record, read_record, record_path
-from nnunet_fbp.predict.stock_files import write_probabilities
-from nnunet_fbp.predict.summary import Outcome, write_summary
-from nnunet_fbp.scans.cases import Case, check_no_overwrite, find_cases, read_labels, warn_once
-from nnunet_fbp.scans.scan import Scan
-from nnunet_fbp.scans.volumes import write_volume
+from nnunet_fbp._support.batch import Failure, Failures, attempts, progress
+from nnunet_fbp._support.errors import FBPError
+from nnunet_fbp._support.files import read_json, remove_partials, write_json
+from nnunet_fbp.adaptation.decision import decide
+from nnunet_fbp.adaptation.measuring import measure
+from nnunet_fbp.adaptation.profile import Profile
+from nnunet_fbp.predict.cluster import run_on_cluster
+from nnunet_fbp.predict.job import Job
+from nnunet_fbp.predict.predictor import Predictor
+from nnunet_fbp.predict.record import Record, read_record
+from nnunet_fbp.predict.summary import write_summary
+from nnunet_fbp.scans.cases import find_cases, warn_once
+from nnunet_fbp.scans.outputs import ResultFiles, check_no_overwrite
+from nnunet_fbp.scans.volumes import ending_of
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    """What to predict, and where to."""
-
-    scans: Path
-    output: Path
-    series: tuple[str, ...] = ()
-    previous_stage: Path | None = None
-    resume: bool = False
-    parts: int = 1
-    part: int = 0
-    dicom_seg: bool = False
-    scheduler: str | None = None
+_SCANS_AT_ONCE = 2  # One is read and prepared while the other has the network.
 
 
-def predict_folder(predictor: Predictor, job: Job, failures: Failures) -> dict[str, Outcome]:
-    """Label every case of a job, writing labels, a record for each and one table. Return each outcome."""
-    cases = _own_cases(predictor, job)
-    outcomes: dict[str, Outcome] = {}
-    if job.resume:
-        outcomes |= {case.name: record for case in cases if (record := _finished(predictor, job, case))}
-        log.info("%d of %d scans are done already.", len(outcomes), len(cases))
-    missing = [case for case in cases if case.name not in outcomes]
-    names = {
-        path.name for case in cases for path in (*_outputs(predictor, job, case), record_path(job.output, case.name))
-    }
-    remove_partials(job.output, names)
-    write_json(predictor.model.dataset, job.output / "dataset.json")
-    write_json(predictor.model.plans, job.output / "plans.json")
-    if job.scheduler:
-        from nnunet_fbp.predict.cluster import predict_on_cluster
+@dataclass(frozen=True)
+class FolderResult:
+    """The record of each case that is done and why each other one failed, by name. A dry run has only its `plan`."""
 
-        results = predict_on_cluster(predictor, job, missing)
-    else:
-        results = predict_cases(predictor, job, missing)
+    records: dict[str, Record]
+    failures: Failures
+    plan: Sequence[str] = ()
+
+
+def predict_folder(
+    predictor: Predictor,
+    scans: Path | str,
+    output: Path | str,
+    *,
+    series: Sequence[str] = (),
+    previous_stage: Path | str | None = None,
+    resume: bool = False,
+    parts: int = 1,
+    part: int = 0,
+    dicom_seg: bool = False,
+    scheduler: str | None = None,
+    dry_run: bool = False,
+) -> FolderResult:
+    """Label every scan in a folder, as nnUNetv2_predict_fbp does.
+
+    Args:
+        predictor: The model and its options.
+        scans: One scan, or a folder of volume files and DICOM series.
+        output: The folder for a label map and a record of each case, and summary.csv.
+        series: Keeps only DICOM series with one of these numbers, UIDs, descriptions or kernel names.
+        previous_stage: For a cascade, the folder of its previous stage's label maps.
+        resume: Does only the cases that are missing or whose files have changed.
+        parts: The number of runs that share the cases.
+        part: This run's share, from 0.
+        dicom_seg: Also writes a DICOM-SEG for each DICOM series.
+        scheduler: The address of a Dask scheduler to spread the cases over.
+        dry_run: Only tells what would be done to each case, and writes nothing.
+
+    Returns:
+        The records and the failures. A scan that fails does not stop the others, and raises nothing.
+
+    Raises:
+        FBPError: If there is no scan, the model cannot be loaded, or a result would replace another file.
+
+    Example:
+        >>> result = predict_folder(Predictor("starter"), "scans", "results")
+        >>> list(result.records), result.failures
+        (['phantom'], {})
+    """
+    if not 0 <= part < parts:
+        raise FBPError(f"-part_id must be from 0 to {parts - 1}, one less than -num_parts.")
+    predictor.check_previous_stage(previous_stage)
+    scans, output, jobs = Path(scans).absolute(), Path(output).absolute(), []
+    for case in find_cases(scans, channels=len(predictor.configuration.channels), series=series, exclude=output):
+        files = ResultFiles.of(case, output, probabilities=predictor.settings.save_probabilities, dicom_seg=dicom_seg)
+        previous = Path(previous_stage, case.file_name).absolute() if previous_stage else None
+        jobs.append(Job(case, files, scans, tuple(series), previous))
+    _check_jobs(predictor, jobs, output)
+    jobs, failures = jobs[part::parts], Failures()
+    if dry_run:
+        return FolderResult({}, failures, list(_describe(predictor, jobs, failures)))
+
+    records = {job.name: record for job in jobs if resume and (record := _finished(predictor, job))}
+    if resume:
+        log.info("%d of %d scans are done already.", len(records), len(jobs))
+    missing = [job for job in jobs if job.name not in records]
+    remove_partials(output, {path.name for job in jobs for path in job.files.paths})
+    write_json(predictor.model.dataset, output / "dataset.json")
+    write_json(predictor.model.plans, output / "plans.json")
+    outcomes = run_on_cluster(predictor, missing, scheduler) if scheduler else _run_here(predictor, missing)
+    shown = predictor.settings.show_progress and len(missing) > 1
     try:
-        shown = predictor.settings.show_progress and len(missing) > 1
-        for name, outcome in progress(results, "Predicting", len(missing), shown=shown):
-            outcomes[name] = outcome
-            if isinstance(outcome, str):
-                failures.add(name, outcome)
-            for flag in () if isinstance(outcome, str) else outcome["flags"]:
-                warn_once(name, flag)
+        with closing(outcomes):
+            for job, record in failures.sift(progress(outcomes, "Predicting", len(missing), shown=shown)):
+                records[job.name] = record
+                for flag in record["flags"]:
+                    warn_once(job.name, flag)
     finally:
-        ordered = {case.name: outcomes.get(case.name) for case in cases}
-        write_summary(ordered, list(predictor.organs), job.output, job.part, job.parts)
-    return outcomes
+        names, organs = [job.name for job in jobs], list(predictor.settings.organs)
+        write_summary(names, records, failures, organs, output, part, parts)
+    return FolderResult(records, failures)
 
 
-def predict_cases(predictor: Predictor, job: Job, cases: Sequence[Case]) -> Iterator[tuple[str, Outcome]]:
-    """Yield each case's outcome. The next scan is read and prepared while the network runs."""
-    with ThreadPoolExecutor(1) as reader:
-        ahead: deque[Future[tuple[Prepared, object]]] = deque()
-
-        def begin(case: Case) -> None:
-            read = reader.submit(_read, predictor, job, case)
-            # The model loads beside the first reading. If it cannot, that stops the run and is not blamed on a scan.
-            _ = predictor.pipeline
-            ahead.append(reader.submit(lambda: _prepare(predictor, *read.result())))
-
-        for number, case in enumerate(cases):
-            for following in cases[number + len(ahead) : number + 2]:
-                begin(following)
-            outcome: Outcome
-            try:
-                outcome = _complete(predictor, job, case, *ahead.popleft().result())
-            except Exception as error:
-                outcome = explain(error)
-            yield case.name, outcome
+def _run_here(predictor: Predictor, jobs: Sequence[Job]) -> Generator[tuple[Job, Record | Failure], None, None]:
+    if not jobs:
+        return
+    with ThreadPoolExecutor(1) as loader:
+        load = loader.submit(lambda: predictor.loaded).result
+        with closing(attempts(jobs, lambda job: job.run(predictor.configuration, load), _SCANS_AT_ONCE)) as outcomes:
+            for outcome in outcomes:
+                load()  # A model that cannot be loaded stops the run, and is not blamed on a scan.
+                yield outcome
 
 
-def describe_folder(predictor: Predictor, job: Job, failures: Failures) -> list[str]:
-    """Return lines that tell what a run would do, writing nothing."""
-    cases = _own_cases(predictor, job)
-    number = predictor.ct_channels[0]
-    measurements = failures.each(cases, "Reading", lambda case: measure(case.read(predictor.ct_channels)[number].image))
-    lines = []
-    for case in cases:
-        action = (
-            f"refused: {failures[case.name]}" if case.name in failures else f"{case.sources[0]} -> {case.file_name}"
-        )
-        if case in measurements and predictor.settings.adapt and predictor.reference:
-            action += (
-                f": {decide(measurements[case], predictor.reference, gaussian=predictor.settings.gaussian).describe()}"
-            )
-        lines.append(f"{case.name}: {action}")
-    return lines + (["Kernels:", *Profile.of(list(measurements.values())).describe()] if measurements else [])
+def _describe(predictor: Predictor, jobs: Sequence[Job], failures: Failures) -> Iterator[str]:
+    channels, reference, settings = predictor.configuration.ct_channels, predictor.reference, predictor.settings
+    measured = failures.each(jobs, "Reading", lambda job: measure(job.case.read(channels)[channels[0]].image))
+    for job in jobs:
+        action = f"{job.case.sources[0]} -> {job.case.file_name}"
+        if job not in measured:
+            action = f"refused: {failures[job.name]}"
+        elif settings.adapt and reference:
+            action += f": {decide(measured[job], reference, gaussian=settings.gaussian).describe()}"
+        yield f"{job.name}: {action}"
+    if measured:
+        yield from ("Kernels:", *Profile.of(list(measured.values())).describe())
 
 
-def _own_cases(predictor: Predictor, job: Job) -> list[Case]:
-    if not 0 <= job.part < job.parts:
-        raise FBPError(f"-part_id must be from 0 to {job.parts - 1}, one less than -num_parts.")
-    if job.output.resolve() == predictor.model.folder.resolve():
+def _check_jobs(predictor: Predictor, jobs: Sequence[Job], output: Path) -> None:
+    if ending_of(output):
+        raise FBPError(f"-o takes a folder, and {output} is the name of a file.")
+    if output.resolve() == predictor.model.folder.resolve():
         raise FBPError("The results cannot go into the model's own folder.")
-    cases = find_cases(job.scans, channels=len(predictor.configuration.channels), series=job.series, exclude=job.output)
-    check_no_overwrite(cases, (job.output / case.file_name for case in cases))
-    if path := next(_foreign_files(predictor, job, cases), None):
-        raise FBPError(f"The results would overwrite {path}, which is not one. Choose another folder for them.")
+    cases, dataset = [job.case for job in jobs], output / "dataset.json"
+    check_no_overwrite(cases, (job.files.labels for job in jobs))
+    foreign = [job.files.record for job in jobs if job.files.record.exists() and not read_record(job.files.record)]
+    if dataset.exists() and not (output / "plans.json").exists() and read_json(dataset) != predictor.model.dataset:
+        foreign.append(dataset)
+    if foreign:
+        raise FBPError(f"The results would overwrite {foreign[0]}, which is not one. Choose another folder for them.")
     if predictor.configuration.orientation is None and len(cases) > 1:
         found = sorted({code for case in cases if not case.fault and (code := case.sources[0].orientation())})
         if len(found) > 1:
@@ -130,82 +154,16 @@ def _own_cases(predictor: Predictor, job: Job) -> list[Case]:
                 f"The scans are stored in several orientations ({', '.join(found)}), and the model does not say "
                 "which it was trained on. Give it with --model-orientation."
             )
-    return cases[job.part :: job.parts]
 
 
-def _foreign_files(predictor: Predictor, job: Job, cases: Iterable[Case]) -> Iterator[Path]:
-    """Yield a user's own files where results would go, such as a scan's sidecar or a dataset's description."""
-    path = job.output / "dataset.json"
-    if path.exists() and not path.with_name("plans.json").exists() and read_json(path) != predictor.model.dataset:
-        yield path
-    for case in cases:
-        if (path := record_path(job.output, case.name)).exists() and not read_record(job.output, case.name):
-            yield path
-
-
-def _source_digest(job: Job, case: Case) -> str:
-    return stamp(case.paths + ([job.previous_stage / case.file_name] if job.previous_stage else []))
-
-
-def _outputs(predictor: Predictor, job: Job, case: Case) -> list[Path]:
-    endings = [".npz", ".pkl"] * predictor.settings.save_probabilities + [".seg.dcm"] * (
-        job.dicom_seg and case.is_dicom
-    )
-    return [job.output / name for name in (case.file_name, *(case.name + ending for ending in endings))]
-
-
-def _finished(predictor: Predictor, job: Job, case: Case) -> Json | None:
-    """Return a case's record if all its results are there. The record is written last, and vouches for them."""
-    if (record := read_record(job.output, case.name)) is None:
+def _finished(predictor: Predictor, job: Job) -> Record | None:
+    """Return a case's record if all its results are there, and are of its files as they are now."""
+    if (record := read_record(job.files.record)) is None:
         return None
     if record.get("fingerprint") != predictor.fingerprint:
         raise FBPError(
-            f"{record_path(job.output, case.name)} comes from other weights or options, and --continue_prediction "
+            f"{job.files.record} comes from other weights or options, and --continue_prediction "
             "would mix the two. Use the earlier ones, another folder, or no --continue_prediction."
         )
-    is_whole = all(output.exists() for output in _outputs(predictor, job, case))
-    return record if is_whole and record["source_digest"] == _source_digest(job, case) else None
-
-
-def _read(predictor: Predictor, job: Job, case: Case) -> tuple[list[Scan], sitk.Image | None, Record]:
-    record = Record()
-    with record.timing("read"):
-        scans = case.read(predictor.ct_channels)
-        previous = (
-            read_labels(job.previous_stage / case.file_name, scans[0].image).image if job.previous_stage else None
-        )
-    record.update(
-        case=case.name,
-        input={"path": str(job.scans.absolute()), "series": job.series},
-        source=[source.manifest() for source in case.sources],
-        source_digest=_source_digest(job, case),
-    )
-    record.flags += scans[0].notes
-    return scans, previous, record
-
-
-def _prepare(
-    predictor: Predictor, scans: list[Scan], previous: sitk.Image | None, record: Record
-) -> tuple[Prepared, object]:
-    return predictor.prepare([scan.image for scan in scans], previous, record), scans[0].nifti_header
-
-
-def _complete(predictor: Predictor, job: Job, case: Case, prepared: Prepared, header: object) -> Json:
-    prediction = predictor.complete(prepared)
-    path = record_path(job.output, case.name)
-    with prediction.record.timing("write"):
-        path.unlink(missing_ok=True)
-        write_volume(prediction.labels, job.output / case.file_name, header)
-        if prediction.probabilities is not None:
-            write_probabilities(
-                prediction.probabilities, prediction.frame, predictor.configuration, job.output, case.name
-            )
-        if job.dicom_seg and case.is_dicom:
-            from nnunet_fbp.scans.dicom import Series
-            from nnunet_fbp.scans.dicom_seg import write_dicom_seg
-
-            assert isinstance(case.sources[0], Series)
-            names = predictor.configuration.labels.by_name
-            write_dicom_seg(prediction.labels, names, case.sources[0], job.output / f"{case.name}.seg.dcm")
-    write_json(prediction.record, path)
-    return dict(prediction.record)
+    is_whole = all(path.exists() for path in job.files.paths)
+    return record if is_whole and record["source_digest"] == job.origin["source_digest"] else None

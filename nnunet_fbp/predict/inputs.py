@@ -1,86 +1,61 @@
-"""The network's input: clipped, normalised and resampled, for training and prediction alike."""
+"""What the pipeline is given: a scan, and a model that is ready to run."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
 import SimpleITK as sitk
-from numpy.typing import NDArray
 
-from nnunet_fbp.errors import FBPError
-from nnunet_fbp.predict.boxes import Box, chunks
-from nnunet_fbp.predict.configuration import Channel, Configuration
-from nnunet_fbp.predict.frame import Frame
-from nnunet_fbp.predict.resample import Floats, resample, resample_labels, support
-from nnunet_fbp.threads import thread_map
+from atlas import Atlas
+from localizer import OrganBox
+from nnunet_fbp._support.floats import Floats
+from nnunet_fbp.adaptation.profile import Profile
+from nnunet_fbp.model.configuration import Configuration
+from nnunet_fbp.predict.engines.ensemble import Ensemble
+from nnunet_fbp.predict.settings import Settings
+from nnunet_fbp.preprocessing.geometry import Geometry
+from nnunet_fbp.preprocessing.inputs import network_input
+from nnunet_fbp.scans.coarse import coarse_copy
 
-_SLAB_PLANES = 16
-_LEAST_STD = 1e-8
-
-
-def network_input(
-    channels: Sequence[sitk.Image],
-    frame: Frame,
-    configuration: Configuration,
-    previous_stage: sitk.Image | None = None,
-) -> Floats:
-    """Return the channels on the network's grid, then a cascade's masks from its previous stage."""
-    arrays = [frame.view(sitk.GetArrayViewFromImage(channel)) for channel in channels]
-    result = np.empty((configuration.input_count, *frame.shape), np.float32)
-    for target, array, channel in zip(result, arrays, configuration.channels, strict=False):
-        if channel.masked and channel.scheme == "ZScoreNormalization":
-            array, channel = _z_scored_in_mask(array, arrays), replace(channel, scheme="NoNormalization")
-        _resample_channel(array, channel, frame, target)
-    if previous_stage is not None:
-        labels = network_labels(previous_stage, frame)
-        for target, value in zip(result[len(arrays) :], configuration.previous_labels, strict=True):
-            target[:] = labels == value
-    return result
+Locate = Callable[[sitk.Image], dict[str, OrganBox]]
 
 
-def _resample_channel(array: NDArray[Any], channel: Channel, frame: Frame, target: Floats) -> None:
-    low, high, offset, scale = map(float, _normalisation(array, channel))
+@dataclass(frozen=True)
+class InputScan:
+    """The checked channels of one scan, with what their reader noted and a cascade's previous labels."""
 
-    def fill(box: Box) -> None:
-        slab = array[support(frame.inward, box)].astype(np.float32, order="C")
-        slab = resample(slab.clip(low, high, out=slab), frame.inward, box)
-        slab.clip(low, high, out=slab)  # A cubic spline overshoots.
-        slab -= offset
-        np.divide(slab, max(scale, _LEAST_STD), out=target[box])
+    channels: Sequence[sitk.Image]
+    previous_stage: sitk.Image | None = None
+    notes: tuple[str, ...] = ()
+    nifti_header: object = None
 
-    thread_map(fill, chunks(frame.shape, (_SLAB_PLANES, *frame.shape[1:])))
+    def coarse_copy(self, channel: int) -> sitk.Image:
+        """Return a small copy of a channel in HU."""
+        return coarse_copy(self.channels[channel])
 
-
-def network_labels(labels: sitk.Image, frame: Frame) -> NDArray[np.integer]:
-    """Return a label map on the network's grid."""
-    maps = [replace(axis, order=min(axis.order, 1)) for axis in frame.inward]
-    return resample_labels(frame.view(sitk.GetArrayViewFromImage(labels)), maps)
-
-
-def _normalisation(array: NDArray[Any], channel: Channel) -> tuple[float, float, float, float]:
-    """Return the bounds to clip to, and the offset and scale to take out after that."""
-    if channel.is_ct:
-        low, high, mean, std = (
-            channel.statistics[key] for key in ("percentile_00_5", "percentile_99_5", "mean", "std")
-        )
-        return low, high, mean, std
-    low, high = float(array.min()), float(array.max())
-    match channel.scheme:
-        case "ZScoreNormalization":
-            mean = float(array.mean(dtype=np.float64))
-            return low, high, mean, float(np.mean([np.square(plane - mean).mean() for plane in array])) ** 0.5
-        case "RescaleTo01Normalization":
-            return low, high, low, high - low
-        case "NoNormalization":
-            return low, high, 0, 1
-    raise FBPError(f"The plans normalise with {channel.scheme}, which is not supported.")
+    def preprocess(self, configuration: Configuration) -> tuple[Floats, Geometry]:
+        """Return a network's input, and how it lies in the scan."""
+        geometry = Geometry.of(self.channels, configuration)
+        return network_input(self.channels, geometry, configuration, self.previous_stage), geometry
 
 
-def _z_scored_in_mask(array: NDArray[Any], arrays: Sequence[NDArray[Any]]) -> NDArray[np.float32]:
-    from nnunetv2.preprocessing.cropping.cropping import create_nonzero_mask
+@dataclass(frozen=True)
+class LoadedModel:
+    """A model's compiled networks, with all that the stages need besides.
 
-    mask, result = create_nonzero_mask(np.stack(arrays)), array.astype(np.float32)
-    inside = result[mask]
-    result[mask] = (inside - inside.mean()) / max(inside.std(), _LEAST_STD)
-    return result
+    Attributes:
+        reference: The kernels that it expects.
+        locate: Gives the boxes of its organs, if they are of use.
+        fingerprint: A digest of the weights and options, for the record.
+        turn: Held while the network runs, as one scan's tiles take all cores.
+    """
+
+    configuration: Configuration
+    settings: Settings
+    ensemble: Ensemble
+    atlases: Sequence[Atlas] = ()
+    locate: Locate | None = None
+    reference: Profile | None = None
+    fingerprint: str = ""
+    has_postprocessing: bool = False
+    turn: threading.Lock = field(default_factory=threading.Lock)

@@ -1,43 +1,38 @@
 """The localizer in the pipeline: which one is used, and which of its boxes stands for which label."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Sequence
 from functools import partial
 
 import SimpleITK as sitk
 
 from atlas import Atlas
 from localizer import Localizer, OrganBox
-from nnunet_fbp.errors import FBPError
-from nnunet_fbp.predict.conversion import Network
-from nnunet_fbp.predict.engines import load_engine
-from nnunet_fbp.predict.model import LOCALIZER_KEY, Model
-from nnunet_fbp.predict.regions import box_name
-from nnunet_fbp.predict.settings import Settings
+from nnunet_fbp._support.errors import FBPError
+from nnunet_fbp.model.folder import LOCALIZER_KEY, Model
+from nnunet_fbp.model.labels import Organs
+from nnunet_fbp.predict.engines.conversion import Network
+from nnunet_fbp.predict.engines.loading import load_engine
+from nnunet_fbp.predict.inputs import Locate
+from nnunet_fbp.predict.settings import Options
 
-Locate = Callable[[sitk.Image], dict[str, OrganBox]]
+_SYNONYMS = {"l": "left", "r": "right", "urinary": "", "femur": "femoral"}
 
 
 def compiled(localizer: Localizer) -> Locate:
     """Return `localizer.locate` on the CPU's fastest engine."""
     key = hashlib.sha256(localizer.to_bytes()).hexdigest()
-    engine = load_engine(
-        Network(lambda: localizer.network, localizer.design.input_shape, key), "cpu", one_at_a_time=True
-    )
-    return partial(localizer.locate, run=engine.run)
+    network = Network(lambda: localizer.network, localizer.design.input_shape, key)
+    return partial(localizer.locate, run=load_engine(network, "cpu", one_at_a_time=True).run)
 
 
-def organ_locator(
-    model: Model, settings: Settings, organs: Mapping[str, tuple[int, ...]], atlases: Sequence[Atlas]
-) -> Locate | None:
+def organ_locator(model: Model, options: Options, organs: Organs, atlases: Sequence[Atlas]) -> Locate | None:
     """Return a function from a scan to the boxes of `organs`, or None if boxes would save nothing."""
     own = model.folds[0].attachments.get(LOCALIZER_KEY)
-    localizer = (
-        Localizer.from_bytes(own, model.folder)
-        if own and not settings.localizer
-        else Localizer.load(settings.localizer)
-    )
-    table = {**model.plans.get("fbp", {}).get("boxes", {}), **settings.boxes}
+    given = options.localizer
+    localizer = Localizer.from_bytes(own, model.folder) if own and not given else Localizer.load(given)
+    table = (model.plugin_plans.boxes if model.plugin_plans else {}) | options.boxes
     if unknown := (table.keys() - model.configuration.labels.organs.keys()) | (
         set(table.values()) - set(localizer.organs)
     ):
@@ -56,3 +51,12 @@ def organ_locator(
         return {organ: boxes[name] for organ, name in names.items() if name in boxes}
 
     return locate_organs
+
+
+def box_name(label: str, names: tuple[str, ...]) -> str | None:
+    """Return the box whose name has the same words as a label's, such as kidney_left for "Left Kidney"."""
+
+    def words(name: str) -> set[str]:
+        return {_SYNONYMS.get(word, word) for word in re.findall(r"[^\W_]+", name.lower())} - {""}
+
+    return next((name for name in names if words(name) == words(label)), None)

@@ -1,48 +1,120 @@
-"""The record of what was measured and done for one scan."""
+"""The record of what was measured and done for one scan. docs/formats.md describes each key."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
+from typing import NotRequired, TypedDict, cast
 
 import numpy as np
 
 from atlas import Prior, Review
-from atlas.space import Matrix, moved
+from atlas.space import Matrix, transformed
 from localizer import OrganBox
-from nnunet_fbp.errors import FBPError
-from nnunet_fbp.files import Json, read_json
+from nnunet_fbp._support.errors import FBPError
+from nnunet_fbp._support.files import Json, read_json
+from nnunet_fbp.adaptation.decision import Adaptation
+from nnunet_fbp.kernel.fit import Fit
+from nnunet_fbp.kernel.measure import Kernel
+from nnunet_fbp.predict.inputs import LoadedModel
+from nnunet_fbp.predict.prior import Reviewed
+from nnunet_fbp.predict.segment import Segmentation
+from nnunet_fbp.predict.survey import Placement
+from nnunet_fbp.scans.grid import Grid
 
 _FORMAT, _VERSION = "nnunet-fbp-record", 1
-_MOST_PIECES = 20
-_LEAST_PIECE_ML = 0.1
+_MOST_PIECES, _LEAST_PIECE_ML = 20, 0.1  # More or smaller ones would only clutter a report.
 
 
-class Record(dict[str, object]):
-    """The record's content, as it grows from stage to stage."""
+class Origin(TypedDict, total=False):
+    """The way back to a scan's files. A scan that was given in memory has none."""
 
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
-        self.flags: list[str] = []
-        super().__init__(format=_FORMAT, version=_VERSION, flags=self.flags, seconds=self.seconds)
-
-    @contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
-        """Add the time of a block to a stage's."""
-        start = time.perf_counter()
-        yield
-        self.seconds[stage] = round(self.seconds.get(stage, 0) + time.perf_counter() - start, 3)
+    case: str
+    input: Json
+    source: list[Json]
+    source_digest: str
 
 
-def record_path(folder: Path, case: str) -> Path:
-    """Return the file of a case's record."""
-    return folder / f"{case}.json"
+class PriorEntry(TypedDict, total=False):
+    """What the prior did, or the `reason` that it was skipped."""
+
+    applied: bool
+    reason: str
+    correlation: list[float]
+    removed_ml: dict[str, float]
+    relabelled_ml: dict[str, float]
+    removed_pieces: list[Json]
 
 
-def read_record(folder: Path, case: str) -> Json | None:
-    """Return a case's record, or None if there is no such file or it is something else, such as a scan's sidecar."""
-    path = record_path(folder, case)
+class Record(Origin):
+    """A record, which is a plain dictionary in Python and a JSON object on disk."""
+
+    format: str
+    version: int
+    flags: list[str]
+    seconds: dict[str, float]
+    fingerprint: str
+    model_orientation: str
+    reference: Json | None
+    typical_ml: dict[str, float]
+    adaptation: Json
+    adaptation_of_other_channels: NotRequired[list[Json]]
+    boxes: dict[str, Json]
+    regions: dict[str, str]
+    engine: str
+    tiles: dict[str, float]
+    prior: PriorEntry
+    volumes_ml: dict[str, float]
+    stock_postprocessing: NotRequired[str]
+
+
+def assemble_record(
+    model: LoadedModel,
+    grid: Grid,
+    notes: tuple[str, ...],
+    placement: Placement,
+    adaptations: list[Adaptation],
+    segmentation: Segmentation,
+    reviewed: Reviewed,
+    volumes_ml: dict[str, float],
+    seconds: dict[str, float],
+) -> Record:
+    """Return the record of a scan on `grid`, from what each stage returned."""
+    flags, to_patient = [*notes, *(text for found in adaptations for text in found.warnings)], grid.from_upright
+    prior = PriorEntry(applied=False, reason="the model has no atlas" if model.settings.prior else "it was turned off")
+    if placement.prior and model.settings.prior:
+        prior = prior_entry(placement.prior, reviewed.review, to_patient)
+        flags += reviewed.review.flags if reviewed.review else [f"the prior was skipped, as {prior['reason']}"]
+    entries = list(map(_adaptation_entry, adaptations))
+    record = Record(
+        format=_FORMAT,
+        version=_VERSION,
+        flags=flags,
+        seconds=seconds,
+        fingerprint=model.fingerprint,
+        model_orientation=model.configuration.orientation or "as stored",
+        reference=model.reference.model_dump(mode="json") if model.reference else None,
+        typical_ml={organ.name: organ.typical_ml for atlas in model.atlases for organ in atlas.organs},
+        adaptation=entries[0] if entries else {"sigma_mm": 0.0, "filter": "none", "summary": "not asked for"},
+        boxes={name: _box(box.corners_mm, to_patient, box.confidence) for name, box in placement.boxes.items()},
+        regions={name: "; not found, so ".join(regions) for name, regions in segmentation.searched.items()},
+        engine=model.ensemble.engines[0].name,
+        tiles={
+            "computed": segmentation.tiles_computed,
+            "by_growth": segmentation.tiles_by_growth,
+            "without_crop": segmentation.tiles_without_crop,
+            "step_size": model.settings.step_size,
+        },
+        prior=prior,
+        volumes_ml=volumes_ml,
+    )
+    if entries[1:]:
+        record["adaptation_of_other_channels"] = entries[1:]
+    if model.has_postprocessing:
+        record["stock_postprocessing"] = "not applied: run nnUNetv2_apply_postprocessing on these results"
+    return record
+
+
+def read_record(path: Path) -> Record | None:
+    """Return a record, or None if there is no such file or it is something else, such as a scan's sidecar."""
     try:
         content = read_json(path)
     except (FBPError, FileNotFoundError):
@@ -51,25 +123,39 @@ def read_record(folder: Path, case: str) -> Json | None:
         return None
     if content.get("version") != _VERSION:
         raise FBPError(f"{path} was written by another version of nnunet-fbp.")
-    return content
+    return cast(Record, content)
 
 
-def box_entry(corners_mm: Matrix, to_patient: Matrix, confidence: float = 1.0) -> Json:
-    """Return a box as a box file holds it, after an affine map."""
-    return OrganBox.around(moved(to_patient, np.array(list(product(*corners_mm.T)))), confidence).as_json()
-
-
-def prior_entry(prior: Prior, review: Review | None = None, to_patient: Matrix | None = None) -> Json:
+def prior_entry(prior: Prior, review: Review | None, to_patient: Matrix) -> PriorEntry:
     """Return the part of a record that tells what the prior did. `to_patient` maps the review's millimetres."""
-    entry: Json = {"applied": not prior.doubt, "correlation": [round(r.correlation, 3) for r in prior.registrations]}
-    if prior.doubt:
-        return entry | {"reason": prior.doubt}
-    if review:
-        for key, by_name in (("removed_ml", review.removed_ml), ("relabelled_ml", review.relabelled_ml)):
-            entry[key] = {name: round(ml, 3) for name, ml in by_name.items()}
-        entry["removed_pieces"] = []
-        for name, ml, corners_mm in sorted(review.removed, key=lambda piece: -piece[1])[:_MOST_PIECES]:
-            box = box_entry(corners_mm, np.eye(4) if to_patient is None else to_patient)
-            piece = {"label": name, "volume_ml": round(ml, 3), "min_mm": box["min_mm"], "max_mm": box["max_mm"]}
-            entry["removed_pieces"] += [piece] * (ml >= _LEAST_PIECE_ML)
-    return entry
+    correlation = [round(registration.correlation, 3) for registration in prior.registrations]
+    if prior.skip_reason or review is None:
+        return PriorEntry(applied=False, correlation=correlation, reason=str(prior.skip_reason))
+    largest = sorted(review.removed, key=lambda piece: -piece[1])[:_MOST_PIECES]
+    boxes = [(name, ml, _box(corners_mm, to_patient)) for name, ml, corners_mm in largest if ml >= _LEAST_PIECE_ML]
+    return PriorEntry(
+        applied=True,
+        correlation=correlation,
+        removed_ml={name: round(ml, 3) for name, ml in review.removed_ml.items()},
+        relabelled_ml={name: round(ml, 3) for name, ml in review.relabelled_ml.items()},
+        removed_pieces=[
+            {"label": name, "volume_ml": round(ml, 3), "min_mm": box["min_mm"], "max_mm": box["max_mm"]}
+            for name, ml, box in boxes
+        ],
+    )
+
+
+def _box(corners_mm: Matrix, to_patient: Matrix, confidence: float = 1.0) -> Json:
+    return OrganBox.around(transformed(to_patient, np.array(list(product(*corners_mm.T)))), confidence).as_json()
+
+
+def _adaptation_entry(adaptation: Adaptation) -> Json:
+    fit, measurement, kernel = adaptation.fit, adaptation.measurement, adaptation.measurement.kernel
+    return (fit.as_json() if isinstance(fit, Fit) else {"sigma_mm": 0.0, "filter": "none"}) | {
+        "summary": adaptation.describe(),
+        "flags": list(adaptation.flags),
+        "kernel_name": measurement.kernel_name,
+        "measured_in": kernel.source if isinstance(kernel, Kernel) else None,
+        "slice_thickness_mm": round(measurement.thickness_mm, 3),
+        "kernel": kernel.model_dump(mode="json") if isinstance(kernel, Kernel) else None,
+    }

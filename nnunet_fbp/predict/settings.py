@@ -1,14 +1,42 @@
-"""The options of prediction."""
+"""The options of prediction as users give them, and the plain settings that they come to."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nnunet_fbp.adaptation import Reference
-from nnunet_fbp.errors import FBPError
+from nnunet_fbp._support.errors import FBPError
+from nnunet_fbp.adaptation.measuring import Reference
+from nnunet_fbp.model.configuration import Configuration
+from nnunet_fbp.model.labels import Organs
+
+STOCK_STEP, FAST_STEP = 0.5, 0.75  # between tiles, as a share of their size
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """What the stages are to do. No preset or default is left to be worked out.
+
+    Attributes:
+        organs: The label values of each organ that is wanted.
+        stock_tiles: Whether tiles lie where nnU-Net puts them, and not around the crop.
+        full_precision: Whether the network computes as in nnU-Net, and all its logits are kept.
+    """
+
+    organs: Organs
+    adapt: bool
+    gaussian: bool
+    prior: bool
+    crop: bool
+    mirror: bool
+    step_size: float
+    stock_tiles: bool
+    full_precision: bool
+    save_probabilities: bool
+    show_progress: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
     """Each is a flag of nnUNetv2_predict_fbp, and docs/reference.md describes it."""
 
     adapt: bool = False
@@ -20,7 +48,7 @@ class Settings:
     crop: bool = True
     localizer: Path | str | None = None
     boxes: dict[str, str] = field(default_factory=dict)
-    organs: tuple[str, ...] = ()
+    organs: Sequence[str] = ()
     tta: bool | None = None
     exact: bool = False
     step_size: float | None = None
@@ -28,13 +56,28 @@ class Settings:
     save_probabilities: bool = False
     show_progress: bool = False
 
-    def __post_init__(self) -> None:
+    def resolve(self, configuration: Configuration) -> Settings:
+        """Return the settings for a model, or refuse options that do not fit it or each other."""
+        organs = configuration.labels.organs
+        if unknown := set(self.organs) - organs.keys():
+            raise FBPError(f"The model has no {', '.join(sorted(unknown))}. Its labels are {', '.join(organs)}.")
         if self.step_size is not None and not 0 < self.step_size <= 1:
             raise FBPError(f"The step size must be above 0 and at most 1, not {self.step_size}.")
         if self.exact and (self.atlas or self.localizer):
             raise FBPError("--exact uses no prior and no crop, so it takes neither --atlas nor --localizer.")
-
-    @property
-    def mirrors(self) -> bool:
-        """Whether to average over the mirrorings that the model allows."""
-        return self.exact if self.tta is None else self.tta
+        # A network that normalises each tile gives nnU-Net's labels only on nnU-Net's tiles.
+        needs_stock_tiles = self.exact or configuration.normalises_tiles
+        step_size = self.step_size or (STOCK_STEP if needs_stock_tiles else FAST_STEP)
+        return Settings(
+            organs={name: values for name, values in organs.items() if name in (self.organs or organs)},
+            adapt=self.adapt,
+            gaussian=self.gaussian,
+            prior=self.prior and not self.exact,
+            crop=self.crop and not self.exact,
+            mirror=self.exact if self.tta is None else self.tta,
+            step_size=step_size,
+            stock_tiles=needs_stock_tiles and step_size <= STOCK_STEP,
+            full_precision=self.exact,
+            save_probabilities=self.save_probabilities,
+            show_progress=self.show_progress,
+        )

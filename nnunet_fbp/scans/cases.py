@@ -12,11 +12,11 @@ from typing import Protocol
 
 import SimpleITK as sitk
 
-from nnunet_fbp.errors import FBPError, naming
-from nnunet_fbp.files import Json, digest
+from nnunet_fbp._support.errors import FBPError, naming
+from nnunet_fbp._support.files import Json, digest
 from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.scans.scan import Scan, check_finite, check_geometry, check_hounsfield
-from nnunet_fbp.scans.volumes import VolumeFile, ending_of
+from nnunet_fbp.scans.volumes import VolumeFile
 
 log = logging.getLogger(__name__)
 
@@ -137,30 +137,6 @@ def find_cases(
     return sorted(_with_unique_names(cases, root), key=lambda case: case.name)
 
 
-def check_no_overwrite(cases: Iterable[Case], outputs: Iterable[Path]) -> None:
-    """Refuse to write where an input lies."""
-
-    def identity(path: Path) -> tuple[int, int]:
-        return path.stat().st_dev, path.stat().st_ino
-
-    inputs = {identity(path) for case in cases for path in case.paths if path.exists()}
-    for output in outputs:
-        if output.exists() and identity(output) in inputs:
-            raise FBPError(f"The result would overwrite the input {output}. Choose another place for it.")
-
-
-def output_paths(cases: Sequence[Case], output: Path, other_inputs: Sequence[Case] = ()) -> dict[Case, Path]:
-    """Return where each case's image goes: into the folder `output`, or to that file if it names one."""
-    if not ending_of(output):
-        paths = {case: output / case.file_name for case in cases}
-    elif len(cases) == 1:
-        paths = {cases[0]: output}
-    else:
-        raise FBPError(f"There are {len(cases)} scans, so {output} must be a folder.")
-    check_no_overwrite([*cases, *other_inputs], paths.values())
-    return paths
-
-
 def _walk(folder: Path, exclude: Path | None) -> Iterator[Path]:
     seen = {exclude.resolve()} if exclude else set()
     for parent, folders, names in os.walk(folder, followlinks=True, onerror=_refuse):
@@ -197,7 +173,7 @@ def _volume_cases(volumes: Iterable[VolumeFile], root: Path, channels: int) -> l
 
 
 def _dicom_cases(files: Sequence[Path], root: Path, wanted: Sequence[str]) -> list[Case]:
-    from nnunet_fbp.scans.dicom import sort_series
+    from nnunet_fbp.scans.dicom.series import sort_series
 
     found = sort_series(files)
     for reason, count in found.skipped.items():

@@ -4,8 +4,8 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
 
+from nnunet_fbp._support.threads import thread_map
 from nnunet_fbp.scans.grid import Grid
-from nnunet_fbp.threads import thread_map
 
 _COARSE_MM = 3.0
 

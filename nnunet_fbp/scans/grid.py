@@ -9,10 +9,10 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import DTypeLike, NDArray
 
-from nnunet_fbp.errors import FBPError
+from nnunet_fbp._support.errors import FBPError
 
 _BODY_AXIS = {"L": 0, "R": 0, "P": 1, "A": 1, "S": 2, "I": 2}
-_SAME_PLACE_VOXELS = 0.1
+_SAME_PLACE_VOXELS = 0.1  # Headers round their geometry, and no label moves by this much.
 
 
 @dataclass(frozen=True)
@@ -101,10 +101,9 @@ class Grid:
         return image
 
     def matches(self, other: "Grid") -> bool:
-        """Tell whether each voxel of the other grid lies where it does in this one."""
-        drift_mm = np.abs(self.affine - other.affine) @ [*self.shape_zyx[::-1], 1]
-        close = drift_mm.max() < _SAME_PLACE_VOXELS * max(self.spacing_mm)
-        return self.shape_zyx == other.shape_zyx and bool(close)
+        """Tell whether each voxel of the other grid lies where it does in this one, to a tenth along each axis."""
+        drift_voxels = np.abs(np.linalg.solve(self.affine, other.affine) - np.eye(4)) @ [*self.shape_zyx[::-1], 1]
+        return self.shape_zyx == other.shape_zyx and bool(drift_voxels.max() < _SAME_PLACE_VOXELS)
 
 
 def orientation_of(direction: Iterable[float]) -> str:

@@ -9,7 +9,7 @@ import SimpleITK as sitk
 from isal import igzip
 from numpy.typing import NDArray
 
-from nnunet_fbp.errors import FBPError
+from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.scans.scan import Scan, check_size
 

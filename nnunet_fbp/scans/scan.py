@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import SimpleITK as sitk
 
-from nnunet_fbp.errors import FBPError
+from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp.kernel.stack import PADDING_BELOW_HU
 
 MOST_VOXELS = 2**31  # 1024 × 1024 × 2048
 KERNEL_NAME_TAG = "0018|1210"
-_SPACING_MM = 0.05, 30.0
-_LONGEST_MM = 8000
+_SPACING_MM, _LONGEST_MM = (0.05, 30.0), 8000  # Beyond these, the header's units are wrong.
 _LEAST_VOLUME = 0.5  # of the parallelepiped of the three unit directions
 _SAMPLES = 500_000
 

@@ -13,22 +13,15 @@ import numpy as np
 import SimpleITK as sitk
 from isal import isal_zlib
 
-from nnunet_fbp.errors import FBPError
-from nnunet_fbp.files import Json, replacing
+from nnunet_fbp._support.errors import FBPError
+from nnunet_fbp._support.files import Json, replacing
 from nnunet_fbp.scans.grid import orientation_of
 from nnunet_fbp.scans.nifti import is_nifti, read_nifti, read_nifti_grid, write_nifti
 from nnunet_fbp.scans.scan import Scan, check_size
 
 DEFAULT_ENDING = ".nii.gz"
 # A file's ending -> the ending of its results. A header apart from its voxels cannot be written whole.
-_ENDINGS = {
-    ".nii.gz": ".nii.gz",
-    ".nii": ".nii",
-    ".nrrd": ".nrrd",
-    ".nhdr": ".nrrd",
-    ".mha": ".mha",
-    ".mhd": ".mha",
-}
+_ENDINGS = {".nii.gz": ".nii.gz", ".nii": ".nii", ".nrrd": ".nrrd", ".nhdr": ".nrrd", ".mha": ".mha", ".mhd": ".mha"}
 _ITK_READERS = {".nrrd": "NrrdImageIO", ".mha": "MetaImageIO"}
 _DAMAGE: tuple[type[Exception], ...] = (EOFError, OSError, RuntimeError, cast(type[Exception], isal_zlib.error))
 

@@ -6,13 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, sparse
 
+from nnunet_fbp._support.floats import Floats
+from nnunet_fbp._support.threads import thread_map
 from nnunet_fbp.kernel.windows import WINDOWS
-from nnunet_fbp.threads import thread_map
 
 _WATER_PER_MM = 0.019
 _PIXELS_PER_TASK = 512
-
-Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
-from nnunet_fbp.errors import FBPError
-from nnunet_fbp.files import Json, write_json
+from nnunet_fbp._support.errors import FBPError
+from nnunet_fbp._support.files import Json, write_json
 from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.scans.volumes import write_volume
 from nnunet_fbp.simulation.phantom import make_phantom
@@ -61,11 +61,7 @@ class Workspace:
             for case, (scan, truth) in members.items():
                 write_volume(scan, folder / f"images{part}" / f"{case}_0000.nii.gz")
                 write_volume(truth, folder / f"labels{part}" / f"{case}.nii.gz")
-        description = {
-            "channel_names": {"0": "CT"},
-            "labels": {"background": 0, **labels},
-            "numTraining": len(cases),
-        }
+        description = {"channel_names": {"0": "CT"}, "labels": {"background": 0, **labels}, "numTraining": len(cases)}
         write_json(description | {"file_ending": ".nii.gz", "fbp": options}, folder / "dataset.json")
         return folder
 

@@ -5,7 +5,7 @@ from scipy import ndimage
 
 from atlas import Body, body_mask
 from atlas.registration import register
-from atlas.space import moved
+from atlas.space import transformed
 from nnunet_fbp.evaluation.metrics import dice
 from tests.support.bodies import array, like, torso
 
@@ -50,13 +50,13 @@ def test_a_known_map_is_recovered_from_any_length_of_body(part, seed):
     result = register(body, template)
     point = np.array(ndimage.center_of_mass(array(LABELS)[part] > 0)[::-1]) + [0, 0, part.start or 0]
     point *= SCAN.GetSpacing()
-    assert result.doubt is None
-    assert moved(result.to_template, point * scale + shift) == pytest.approx(point, abs=10)
+    assert result.failure is None
+    assert transformed(result.to_template, point * scale + shift) == pytest.approx(point, abs=10)
     assert np.array_equal(register(body, template).to_template, result.to_template)
 
 
 @pytest.mark.parametrize("kind", ["slab", "cylinder", "blotches", "air"])
-def test_what_cannot_be_placed_is_doubted(kind):
+def test_what_cannot_be_placed_fails(kind):
     blotches = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=BODY.shape), 4)
     scans = {
         "slab": SCAN[:, :, 30:34],
@@ -65,4 +65,4 @@ def test_what_cannot_be_placed_is_doubted(kind):
         "air": SCAN * 0 - 1000,
     }
     tall = like(np.concatenate([np.repeat(array(SCAN)[:1], 50, 0), array(SCAN)]), SCAN)
-    assert register(Body.of(scans[kind]), Body.of(tall).shades).doubt
+    assert register(Body.of(scans[kind]), Body.of(tall).shades).failure

@@ -28,7 +28,7 @@ def reviewed(prior, values):
 def test_true_labels_pass_untouched(atlas, seed, part):
     scan, labels = (image[:, :, part] for image in torso(seed))
     prior = Prior.of(scan, [atlas])
-    assert prior.doubt is None
+    assert prior.skip_reason is None
     assert np.array_equal(array(prior.review(labels)[0]), array(labels))
 
 
@@ -69,9 +69,9 @@ def test_a_transplant_is_kept_and_flagged_only_if_confident_and_alone(prior):
     assert not (values == LEFT).any()
 
 
-def test_a_doubted_prior_changes_nothing(atlas):
+def test_a_skipped_prior_changes_nothing(atlas):
     prior, values = Prior.of(SCAN[:, :, :3], [atlas]), np.ones((3, 96, 96), np.uint8)
-    assert prior.doubt
+    assert prior.skip_reason
     assert np.array_equal(array(prior.review(like(values, SCAN))[0]), values)
 
 
@@ -121,7 +121,7 @@ def test_legs_far_beyond_the_template_do_not_move_the_torso(atlas, seed, capfd):
     longer.SetOrigin(scan.TransformIndexToPhysicalPoint((0, 0, -250)))
     alone, with_legs = (Prior.of(body, [atlas]).registrations[0] for body in (scan, longer))
     centre = [*scan.TransformIndexToPhysicalPoint((48, 48, 36)), 1]
-    assert with_legs.doubt is None
+    assert with_legs.failure is None
     assert with_legs.to_template @ centre == pytest.approx(alone.to_template @ centre, abs=12)
     assert not capfd.readouterr().err
 
@@ -129,4 +129,4 @@ def test_legs_far_beyond_the_template_do_not_move_the_torso(atlas, seed, capfd):
 def test_torsos_joined_end_to_end_are_not_taken_for_one(atlas):
     scan, _ = torso(20)
     joined = image(np.tile(array(scan), (7, 1, 1)), scan.GetSpacing())
-    assert "more than one person" in Prior.of(joined, [atlas]).doubt
+    assert "more than one person" in Prior.of(joined, [atlas]).skip_reason

@@ -5,8 +5,8 @@ import pytest
 from nnunetv2.evaluation.evaluate_predictions import compute_metrics
 from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIO
 
+from nnunet_fbp._support.files import write_json
 from nnunet_fbp.cli.main import main
-from nnunet_fbp.files import write_json
 from nnunet_fbp.scans.volumes import write_volume
 from tests.support.bodies import array, like, torso
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from nnunet_fbp.adaptation import filter_scan, stack_of
+from nnunet_fbp.adaptation.decision import filter_scan
+from nnunet_fbp.adaptation.measuring import stack_of
 from nnunet_fbp.kernel.filtering import KernelFilter
 from nnunet_fbp.kernel.histogram import match_histogram, quantiles
 from tests.support.bodies import array, image, scanned

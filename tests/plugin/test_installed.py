@@ -14,7 +14,7 @@ import SimpleITK as sitk
 import torch
 
 from atlas import Atlas
-from nnunet_fbp.predict.model import ATLAS_KEY, Model
+from nnunet_fbp.model.folder import ATLAS_KEY, Model
 from tests.support.bodies import array
 
 ROOT = Path(__file__).parents[2]

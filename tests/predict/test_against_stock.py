@@ -12,8 +12,8 @@ from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 
 from nnunet_fbp import Predictor
 from nnunet_fbp.cli.predict import main
-from nnunet_fbp.predict.conversion import Network
-from nnunet_fbp.predict.engines import load_engine, torch_engine
+from nnunet_fbp.predict.engines.conversion import Network
+from nnunet_fbp.predict.engines.loading import load_engine, torch_engine
 from tests.support.bodies import array, like, small_scan
 from tests.support.models import stock_model
 
@@ -100,8 +100,8 @@ def test_both_engines_give_torchs_result(exact, tolerance):
     tile = torch.randn(1, 1, 8, 9, 10)
     expected, network = module(tile)[0].detach().numpy(), Network(lambda: module, (1, 8, 9, 10))
     for engine, name in (
-        (load_engine(network, "cpu", exact=exact), "openvino"),
-        (torch_engine(network, "cpu", exact=exact), "torch"),
+        (load_engine(network, "cpu", full_precision=exact), "openvino"),
+        (torch_engine(network, "cpu", full_precision=exact), "torch"),
     ):
         assert engine.name.startswith(name)
         assert engine.run(tile[0].numpy()) == pytest.approx(expected, abs=tolerance)

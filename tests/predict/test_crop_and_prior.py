@@ -9,17 +9,16 @@ from scipy import ndimage
 from localizer import OrganBox
 from localizer.boxes import boxes_of_labels
 from nnunet_fbp import FBPError, Predictor
-from nnunet_fbp.files import write_bytes
-from nnunet_fbp.predict.configuration import Labels
-from nnunet_fbp.predict.engines import Engine
-from nnunet_fbp.predict.ensemble import Ensemble
-from nnunet_fbp.predict.frame import Frame
-from nnunet_fbp.predict.model import Model
-from nnunet_fbp.predict.pipeline import Pipeline
-from nnunet_fbp.predict.record import Record
-from nnunet_fbp.predict.regions import box_name
-from nnunet_fbp.predict.settings import Settings
-from nnunet_fbp.scans.coarse import coarse_copy
+from nnunet_fbp._support.files import write_bytes
+from nnunet_fbp.model.folder import Model
+from nnunet_fbp.model.labels import Labels
+from nnunet_fbp.predict.engines.ensemble import Ensemble
+from nnunet_fbp.predict.engines.loading import Engine
+from nnunet_fbp.predict.inputs import InputScan, LoadedModel
+from nnunet_fbp.predict.locating import box_name
+from nnunet_fbp.predict.pipeline import run_pipeline
+from nnunet_fbp.predict.settings import Options
+from nnunet_fbp.preprocessing.geometry import Geometry
 from nnunet_fbp.simulation.phantom import LABELS
 from tests.support.bodies import array, like, torso
 from tests.support.models import stock_model
@@ -48,13 +47,15 @@ def run(model, wanted=None, runner_up=None, boxes=None, atlases=(), labels=None,
         [wanted, 0 * wanted if runner_up is None else runner_up, np.arange(wanted.size).reshape(wanted.shape)],
         np.float32,
     )
-    locate = None if boxes is None else lambda _: boxes
-    pipeline = Pipeline(
-        configuration, Ensemble([Engine("oracle", oracle)]), Settings(**{"step_size": 0.75} | options), atlases, locate
-    )
-    record, frame = Record(), Frame.of([SCAN], configuration)
-    survey = pipeline.survey(coarse_copy(SCAN), frame.grid, record)
-    prediction = pipeline.finish(pipeline.segment(data, frame, survey.search, record), frame, survey.prior, record)
+
+    class Given(InputScan):
+        def preprocess(self, configuration):
+            return data, Geometry.of(self.channels, configuration)
+
+    settings, ensemble = Options(**{"step_size": 0.75} | options).resolve(configuration), Ensemble([Engine("", oracle)])
+    loaded = LoadedModel(configuration, settings, ensemble, atlases, None if boxes is None else lambda _: boxes)
+    prediction = run_pipeline(lambda: Given([SCAN]), lambda: loaded)
+    record = prediction.record
     assert len(set(seen)) == len(seen) == record["tiles"]["computed"]
     return array(prediction.labels), record
 
@@ -143,8 +144,8 @@ def test_a_stock_model_takes_an_atlas_and_a_table_of_boxes_but_only_ones_that_fi
     other = stock_model(tmp_path / "other", spacing=(6.0, 5.0, 5.0))
     with pytest.raises(FBPError, match="lung_left in the atlas but first in the model"):
         Predictor(other, atlas=tmp_path / "atlas.npz")
-    assert Predictor(other).pipeline.locate is None
-    assert Predictor(other, boxes={"first": "liver", "second": "heart"}).pipeline.locate
+    assert Predictor(other).loaded.locate is None
+    assert Predictor(other, boxes={"first": "liver", "second": "heart"}).loaded.locate
     with pytest.raises(FBPError, match="livr"):
         Predictor(other, boxes={"first": "livr"}).predict(SCAN)
 

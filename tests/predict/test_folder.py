@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from nnunet_fbp import Predictor
+from nnunet_fbp import FBPError, Predictor
 from nnunet_fbp.cli.predict import main
-from nnunet_fbp.predict.folder import Job, predict_cases
-from nnunet_fbp.predict.scores import Scores
-from nnunet_fbp.scans.cases import find_cases
+from nnunet_fbp.predict.folder import predict_folder
+from nnunet_fbp.predict.job import Job
+from nnunet_fbp.predict.scores.accumulator import Scores
 from nnunet_fbp.scans.volumes import write_volume
 from tests.support.bodies import array, scanned, small_scan
 from tests.support.dicom import PATIENT, write_series
@@ -193,16 +193,25 @@ def test_every_flag_of_nnunet_is_taken(model, tmp_path):
     assert json.loads((tmp_path / "out/a.json").read_text())["tiles"]["step_size"] == 0.5
 
 
-def test_no_scan_is_held_once_it_is_written(model, cohort, tmp_path):
+def test_no_scan_is_held_once_it_is_written(model, cohort, tmp_path, monkeypatch):
     def held():
         return sum(isinstance(item, sitk.Image | Scores) for item in gc.get_objects())
 
-    outcomes = predict_cases(Predictor(model), Job(scans=cohort[0], output=tmp_path), find_cases(cohort[0]))
+    def counting(job, *arguments):
+        counts.extend([held()] if job.name == "case39" else [])
+        return run(job, *arguments)
+
     gc.collect()
-    before = held()
-    for _ in range(COUNT - 1):
-        next(outcomes)
-    assert held() - before < 15  # the next scan's, which is being prepared
+    counts, run = [held()], Job.run
+    monkeypatch.setattr(Job, "run", counting)
+    assert len(predict_folder(Predictor(model), cohort[0], tmp_path).records) == COUNT
+    assert counts[1] - counts[0] < 25  # those of the other scan in hand
+
+
+def test_a_model_that_cannot_be_loaded_stops_the_run_and_no_scan_is_blamed(model, cohort, tmp_path):
+    with pytest.raises(FBPError, match="livr"):
+        predict_folder(Predictor(model, boxes={"first": "livr"}), cohort[0], tmp_path)
+    assert {row["status"] for row in table(tmp_path / "summary.csv").values()} == {"not reached"}
 
 
 def test_a_cluster_that_loses_a_worker_gives_the_local_labels(model, cohort, tmp_path):

@@ -1,0 +1,66 @@
+"""Sharing array work between cores. NumPy, SciPy and SimpleITK release the interpreter's lock."""
+
+import os
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import TypeVar
+
+import numpy  # noqa: F401  # loads the BLAS that is to be limited
+from threadpoolctl import ThreadpoolController
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+_libraries = cache(ThreadpoolController)
+_blas_lock, _blas_limit, _blas_users = threading.Lock(), ExitStack(), 0
+_thread = threading.local()
+
+
+def cpu_count() -> int:
+    """Return the number of cores that this process may use, which a cluster may have limited."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def _single_threaded_blas() -> Iterator[None]:
+    """Keep BLAS from starting threads within ours. The limit is the process's, so the last user lifts it."""
+    global _blas_users
+    with _blas_lock:
+        if not _blas_users:
+            _blas_limit.enter_context(_libraries().limit(limits=1, user_api="blas"))
+        _blas_users += 1
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            _blas_users -= 1
+            if not _blas_users:
+                _blas_limit.close()
+
+
+def thread_imap(function: Callable[[A], B], items: Iterable[A], limit: int | None = None) -> Generator[B, None, None]:
+    """Yield the results in order, from one thread for each core, or from at most `limit`.
+
+    An error or Ctrl-C cancels the items that have not begun, also those of any call within `function`.
+    """
+    stops = *getattr(_thread, "stops", ()), threading.Event()
+
+    def call(item: A) -> B:
+        if any(stop.is_set() for stop in stops):
+            raise KeyboardInterrupt
+        _thread.stops = stops
+        return function(item)
+
+    with _single_threaded_blas(), ThreadPoolExecutor(min(cpu_count(), limit or cpu_count())) as pool:
+        try:
+            yield from pool.map(call, items)
+        finally:
+            stops[-1].set()
+
+
+def thread_map(function: Callable[[A], B], items: Iterable[A]) -> list[B]:
+    """Return all results of `thread_imap`."""
+    return list(thread_imap(function, items))

@@ -1,0 +1,1 @@
+"""Measuring scans' kernels, and filtering scans toward a reference's."""

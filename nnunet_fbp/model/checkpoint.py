@@ -1,0 +1,102 @@
+"""Opening a checkpoint and building its network, without running any code that the model names."""
+
+import logging
+import pickle
+import pydoc
+import zipfile
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nnunet_fbp._support.errors import FBPError
+from nnunet_fbp._support.files import Json
+from nnunet_fbp.model.configuration import Configuration
+
+log = logging.getLogger(__name__)
+
+VNET = "nnunet_fbp.vnet.VNet"
+_TRUSTED_PACKAGES = ("torch.nn.", "dynamic_network_architectures.")
+_PLAIN_TRAINERS = ("nnUNetTrainer", "FBPTrainer")
+
+
+def _harmless_globals() -> list[Any]:
+    """Return what nnU-Net's checkpoints hold besides tensors: NumPy's numbers, under old and new names."""
+    multiarray = import_module("numpy._core.multiarray")
+    builders = [
+        (getattr(multiarray, name), f"numpy.{core}.multiarray.{name}")
+        for name in ("scalar", "_reconstruct")
+        for core in ("core", "_core")
+    ]
+    return [*builders, np.dtype, np.ndarray, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
+
+
+def read_checkpoint(path: Path) -> Json:
+    """Return a checkpoint's content, if that is only data."""
+    try:
+        with torch.serialization.safe_globals(_harmless_globals()):
+            content: Json = torch.load(path, "cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
+        if zipfile.is_zipfile(path):
+            raise FBPError(
+                f"{path} holds more than weights and numbers. Loading it could run code, so it is refused."
+            ) from None
+        raise FBPError(f"{path} is truncated, damaged or no checkpoint.") from None
+    if not isinstance(content, dict) or not {"network_weights", "init_args", "trainer_name"} <= content.keys():
+        raise FBPError(f"{path} is not a checkpoint of nnU-Net v2.")
+    return content
+
+
+def as_attachment(content: bytes) -> torch.Tensor:
+    """Return a file's content in a form that a checkpoint can carry and a safe load accepts."""
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+
+def build_network(checkpoint: Json, configuration: Configuration, plans: Json) -> torch.nn.Module:
+    """Return the checkpoint's network, ready to predict."""
+    architecture, trainer_name = configuration.architecture, checkpoint["trainer_name"]
+    network_class = _module_class(architecture["network_class_name"])
+    kwargs = dict(architecture["arch_kwargs"])
+    kwargs |= {key: _module_class(kwargs[key]) for key in architecture["_kw_requires_import"] if kwargs[key]}
+    counts = configuration.input_count, len(configuration.labels.names)
+    network: torch.nn.Module
+    if trainer := None if trainer_name in _PLAIN_TRAINERS else _installed_trainer(trainer_name):
+        from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
+        manager = PlansManager(plans)
+        chosen = manager.get_configuration(checkpoint["init_args"]["configuration"])
+        chosen.configuration["architecture"] = architecture
+        network = trainer.build_network_architecture(manager, chosen, *counts, enable_deep_supervision=False)
+    else:
+        network = network_class(input_channels=counts[0], num_classes=counts[1], **kwargs | {"deep_supervision": False})
+    try:
+        network.load_state_dict(checkpoint["network_weights"])
+    except RuntimeError:
+        raise FBPError(
+            f"The weights do not fit the network of the plans. "
+            f"If the trainer {trainer_name} defines its own, install that trainer."
+        ) from None
+    return network.eval()
+
+
+def _module_class(name: str) -> type[torch.nn.Module]:
+    name = name.replace(".architectures.residual_unet.ResidualEncoderUNet", ".architectures.unet.ResidualEncoderUNet")
+    is_trusted = name == VNET or name.startswith(_TRUSTED_PACKAGES)
+    found = pydoc.locate(name) if is_trusted and "._" not in name else None
+    if not (isinstance(found, type) and issubclass(found, torch.nn.Module)):
+        raise FBPError(
+            f"The plans name {name}, which is not a layer or network of torch or nnU-Net, so it is not imported."
+        )
+    return found
+
+
+def _installed_trainer(name: str) -> Any:
+    from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
+
+    try:
+        return recursive_find_trainer_class_by_name(name)
+    except (RuntimeError, AssertionError, TypeError):
+        log.warning("The trainer %s is not installed. Trying the network of the plans.", name)
+        return None

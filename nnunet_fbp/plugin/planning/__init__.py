@@ -1,0 +1,1 @@
+"""The fingerprint, the plans and the preprocessed data."""

@@ -1,0 +1,1 @@
+"""FBPTrainer, with its optimiser, augmentation and validation."""

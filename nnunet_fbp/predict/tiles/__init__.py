@@ -1,0 +1,1 @@
+"""Which tiles are computed, and the sliding window over them."""

@@ -1,0 +1,28 @@
+"""A prediction's files."""
+
+from nnunet_fbp._support.files import write_json
+from nnunet_fbp.model.configuration import Configuration
+from nnunet_fbp.predict.pipeline import Prediction, timing
+from nnunet_fbp.predict.record import Origin, Record
+from nnunet_fbp.preprocessing.properties import write_probabilities
+from nnunet_fbp.scans.cases import Case
+from nnunet_fbp.scans.outputs import ResultFiles
+from nnunet_fbp.scans.volumes import write_volume
+
+
+def write_prediction(
+    prediction: Prediction, configuration: Configuration, case: Case, files: ResultFiles, origin: Origin
+) -> Record:
+    """Write a case's files, and return its record. That is written last, and so vouches for the others."""
+    record: Record = {**prediction.record, **origin}
+    with timing(record["seconds"], "write"):
+        files.record.unlink(missing_ok=True)
+        write_volume(prediction.labels, files.labels, prediction.nifti_header)
+        if files.probabilities and prediction.probabilities is not None:
+            write_probabilities(prediction.probabilities, prediction.geometry, configuration, files.probabilities)
+        if files.dicom_seg:
+            from nnunet_fbp.scans.dicom.segmentation import write_dicom_seg
+
+            write_dicom_seg(prediction.labels, configuration.labels.by_name, case.sources[0], files.dicom_seg)
+    write_json(record, files.record)
+    return record

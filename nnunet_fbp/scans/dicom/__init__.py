@@ -1,0 +1,1 @@
+"""DICOM: sorting files into series, stacking their slices, and writing segmentations."""

@@ -1,0 +1,1 @@
+"""From files to files: one module for each command that needs more than one call."""
