@@ -7,6 +7,7 @@ clears a label map of strays.
 from atlas.body import Body, body_mask
 from atlas.building import build_atlas
 from atlas.maps import Atlas, AtlasError
-from atlas.prior import Prior, Review
+from atlas.prior import Prior
+from atlas.review import Review
 
 __all__ = ["Atlas", "AtlasError", "Body", "Prior", "Review", "body_mask", "build_atlas"]

@@ -32,6 +32,7 @@ class Body:
     mask: sitk.Image
     shades: sitk.Image
     seen: sitk.Image
+    hu: sitk.Image
 
     @classmethod
     def of(cls, scan: sitk.Image) -> Self:
@@ -46,8 +47,19 @@ class Body:
         y, x = (np.arange(size) - (size - 1) / 2 for size in hu.shape[1:])
         # Padding of -1024 looks like air, but lies outside the circle.
         seen = mask | ((hu > _PADDING_HU) & (np.hypot(y[:, None], x) < max(hu.shape[1:]) / 2))
-        arrays = mask.astype(np.uint8), shades, seen.astype(np.uint8)
+        arrays = mask.astype(np.uint8), shades, seen.astype(np.uint8), hu
         return cls(*(lps_image(array, grid.GetOrigin()) for array in arrays))
+
+    @property
+    def width_mm(self) -> float:
+        """The side of a square with the area of a typical slice. Adults have about 200 to 320 mm."""
+        return width_mm(sitk.GetArrayViewFromImage(self.mask) > 0)
+
+
+def width_mm(mask: Mask) -> float:
+    """Return the root of the area of a typical slice of a coarse mask, or 0 if it is empty."""
+    areas = mask.sum((1, 2))
+    return float(np.quantile(areas[areas > 0], 0.7) ** 0.5 * SPACING_MM) if areas.any() else 0.0
 
 
 def body_mask(scan: sitk.Image) -> sitk.Image:

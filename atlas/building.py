@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from atlas.body import Body
-from atlas.maps import Atlas, AtlasError, Organ
+from atlas.maps import Atlas, AtlasError, Organ, is_steady
 from atlas.registration import register, search_height
 from atlas.space import SPACING_MM, Matrix, affine_of, corners_mm, grid_around, lps_image, resampled, transformed
 
@@ -23,6 +23,7 @@ _CANDIDATES, _JUDGES = 8, 30  # So many scans are tried as the template, each on
 _LEAST_PRESENCE = 0.6  # A fixed organ is near one place in this share of the scans that cover it.
 _LEAST_CONTAINMENT = 0.85  # and this much of it lies within the margin of where the other scans had it.
 _SCATTERED_SHARE = 0.3  # of the scans. A label that is in distant pieces more often is so by nature.
+_MOST_SPREAD = 0.7  # of the log volume. Spleens have 0.45, and tumours over 1.
 _REACH_MM = 300.0  # of the template around its body's axis
 _SIDES = {"left": "right", "l": "r", "lt": "rt"}
 
@@ -56,7 +57,7 @@ def build_atlas(cases: Iterable[tuple[sitk.Image, sitk.Image]], labels: Mapping[
 
     Args:
         cases: Pairs of a CT in HU and its label map. They are read one at a time.
-        labels: Each label's value, by name. One that has no fixed place gets no limit.
+        labels: Each label's value, by name. One that is not of steady size and place gets no limit.
 
     Raises:
         AtlasError: If fewer than three scans are given, or can be registered.
@@ -75,7 +76,11 @@ def build_atlas(cases: Iterable[tuple[sitk.Image, sitk.Image]], labels: Mapping[
         template, coverage = _mean_body(placed)
     named = {name: value for name, value in labels.items() if value != 0}
     found = {name: _organ_map(value, placed, template, coverage) for name, value in named.items()}
-    fixed = {name: result for name, result in found.items() if result}
+    fixed = {
+        name: result
+        for name, result in found.items()
+        if result and is_steady(name, result[0], len(placed)) and _spread(named[name], examples) <= _MOST_SPREAD
+    }
     organs = tuple(
         Organ(
             name=name,
@@ -183,6 +188,12 @@ def _is_scattered(mask: NDArray[np.bool_]) -> bool:
 def _typical_ml(value: int, examples: Sequence[_Example]) -> float:
     seen = [example for example in examples if value in example.volume_ml]
     return round(float(np.median([e.volume_ml[value] for e in [e for e in seen if value in e.whole] or seen])), 3)
+
+
+def _spread(value: int, examples: Sequence[_Example]) -> float:
+    """Return a robust standard deviation of a label's log volume, in the scans that show it whole."""
+    logs = np.log([example.volume_ml[value] for example in examples if value in example.whole] or [1])
+    return float(1.48 * np.median(np.abs(logs - np.median(logs))))
 
 
 def _are_partners(a: str, b: str) -> bool:

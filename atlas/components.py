@@ -29,6 +29,12 @@ class Component:
         """The piece's voxels within its box."""
         return np.asarray(self._numbers == self._number)
 
+    def roundness(self, affine: Matrix) -> float:
+        """Return the volume over that of a ball with the same moment of inertia: 1 for a ball, and 0.6 for a kidney."""
+        spacing_mm = np.linalg.norm(affine[:3, 2::-1], axis=0)
+        square_mm = ((np.argwhere(self.mask).var(0) + 1 / 12) * spacing_mm**2).sum()
+        return float(1000 * self.volume_ml / (4 / 3 * np.pi * (5 / 3 * square_mm) ** 1.5))
+
     def corners_mm(self, affine: Matrix) -> Matrix:
         """Return the low and the high corner of the box."""
         corners = transformed(

@@ -1,9 +1,11 @@
 """An atlas, and its file."""
 
 import io
+import re
 import zipfile
 import zlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
 
@@ -15,6 +17,28 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from atlas.space import SPACING_MM, Matrix, lps_image
 
 _MOST_BYTES = 2**30
+# The share of a label that another patient's overlaps. Kidneys reach 0.35, and tumours in an organ under 0.1.
+_LEAST_OVERLAP = 0.18
+_LESION = re.compile(
+    r"tumou?r|lesion|cyst|mass(es)?(?![a-z])|nodule|meta[s_]|cancer|carcinoma|node|stone|thromb|embol|ha?emorrhage"
+    r"|bleed|effusion|[cgp]tv",
+    re.IGNORECASE,
+)
+
+
+def is_lesion(name: str) -> bool:
+    """Tell whether a label's name is a finding's, of which a patient may have any number, anywhere."""
+    return bool(_LESION.search(name))
+
+
+def is_steady(name: str, organ_map: NDArray[np.uint8], scans: int) -> bool:
+    """Tell whether a label's map proves an organ that every patient has in much the same place.
+
+    With the frequency f, a scan's label overlaps the mean label by Σf² / Σf, of which 1 / scans is with itself.
+    """
+    frequency = (organ_map[organ_map > 1] - 1) / 254
+    overlap = (frequency**2).sum() / max(frequency.sum(), 1e-9)
+    return not is_lesion(name) and bool(overlap - 1 / scans >= _LEAST_OVERLAP * (1 - 1 / scans))
 
 
 class AtlasError(ValueError):
@@ -37,7 +61,7 @@ class _Header(BaseModel):
     format: Literal["nnunet-fbp-atlas"]
     version: Literal[1]
     origin_mm: tuple[float, float, float]
-    scans: int
+    scans: int = Field(ge=1)
     organs: tuple[Organ, ...]
     unlimited: dict[str, int]
 
@@ -52,13 +76,18 @@ class Atlas:
     unlimited: dict[str, int]
     scans: int
 
+    @cached_property
+    def steady(self) -> tuple[Organ, ...]:
+        """The organs that may be limited. Atlases of version 0.1 also hold maps of labels that may not."""
+        return tuple(o for o, own in zip(self.organs, self.maps, strict=True) if is_steady(o.name, own, self.scans))
+
     def look_up(self, number: int, points_mm: Matrix) -> NDArray[np.uint8]:
         """Return an organ's map at points. Its end slices go on for ever, as nothing is known beyond them."""
         index = np.rint((points_mm - self.template.GetOrigin()) / SPACING_MM).astype(np.intp)
         x, y, z = index.clip(0, np.array(self.template.GetSize()) - 1).T
         return np.asarray(self.maps[number, z, y, x])
 
-    def to_bytes(self) -> bytes:
+    def to_bytes(self, comment: str = "") -> bytes:
         """Return the atlas as a NumPy .npz archive, which holds no pickle."""
         header = _Header(
             format="nnunet-fbp-atlas",
@@ -71,6 +100,8 @@ class Atlas:
         buffer = io.BytesIO()
         template = sitk.GetArrayViewFromImage(self.template).astype(np.float16)
         np.savez_compressed(buffer, header=header.model_dump_json(), template=template, maps=self.maps)
+        with zipfile.ZipFile(buffer, "a") as archive:
+            archive.comment = comment.encode()
         return buffer.getvalue()
 
     @classmethod

@@ -13,6 +13,7 @@ from atlas.space import SPACING_MM, Matrix, affine_of, corners_mm, grid_around, 
 _COARSE_MM = 12.0  # The search along the body need only come near enough to be refined.
 _HEIGHT_SCALES = np.geomspace(0.7, 1.4, 9)
 _WIDTH_SCALES = 0.75, 1.35  # as adults differ; a cut field of view would suggest more
+_OTHER_BUILD = 0.62, 1.7  # times the template's width. Beyond this, a body is a child's or no torso.
 _RIVAL_MM = 90.0  # A height this far from the best is another answer.
 _SAMPLES = 12_000  # voxels, which is ample for twelve parameters
 _LEAST_LENGTH_MM, _MOST_LENGTH_MM = 40.0, 2600.0  # A thinner slab fits at any height, and no one is taller.
@@ -40,6 +41,8 @@ def register(body: Body, template: sitk.Image) -> Registration:
     if length_mm > _MOST_LENGTH_MM:  # Placing one torso would hide the others in scans that were joined.
         return Registration(np.eye(4), 0.0, "the scan shows more than one person's length of body")
     shades, target = _smoothed(body.shades), _smoothed(template)
+    if not _OTHER_BUILD[0] < np.sqrt(_section(shades)[1] / _section(target)[1]) < _OTHER_BUILD[1]:
+        return Registration(np.eye(4), 0.0, "the body is far smaller or larger than those in the atlas")
     starts = search_height(shades, body.seen, target)
     centre, used = _section(shades)[0], _used(body)
     matrices = [

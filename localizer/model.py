@@ -52,10 +52,11 @@ class Localizer:
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise LocalizerError(f"{source} is not a localizer that this version reads: {error}") from None
 
-    def to_bytes(self) -> bytes:
+    def to_bytes(self, comment: str = "") -> bytes:
         """Return the localizer as safetensors, with a JSON header among the tensors."""
         header = {"format": _FORMAT, "version": _VERSION, "organs": self.organs, "design": self.design.model_dump()}
-        return safetensors.numpy.save(self.weights | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
+        tensors = self.weights | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
+        return safetensors.numpy.save(tensors, {"comment": comment} if comment else None)
 
     @cached_property
     def network(self) -> "TripleBranch":

@@ -1,14 +1,17 @@
-"""The prior on true labels and on planted strays, for scans that its atlas has not seen."""
+"""The prior on true labels, planted strays and planted tumours, for scans that its atlas has not seen."""
 
+from argparse import Namespace
 from collections import Counter, defaultdict
 
+import cc3d
 import numpy as np
 import SimpleITK as sitk
-from common import LABELS, cuts, full_resolution, parser, read_organs, table, torso_folds
+from common import LABELS, cuts, full_resolution, labelled, parser, read_organs, run_parts, table, torso_folds
 from scipy.spatial import KDTree
 
 from atlas import Atlas, Prior, body_mask, build_atlas
 from nnunet_fbp.evaluation.metrics import dice
+from nnunet_fbp.scans.grid import Grid
 
 FAR_MM = 60
 RADII_MM = 6, 18
@@ -43,17 +46,44 @@ def planted(scan: sitk.Image, truth: np.ndarray, rng: np.random.Generator) -> li
     return blobs
 
 
-def main() -> None:
-    data = parser(__doc__).parse_args().data
+def with_tumours(labels: sitk.Image, count: int, rng: np.random.Generator) -> sitk.Image:
+    """Return labels with balls in the liver (9) and in the kidneys (10)."""
+    values, spacing = sitk.GetArrayFromImage(labels), np.array(labels.GetSpacing()[::-1])
+    for value, hosts in ((9, [3]), (10, [5, 6])):
+        for centre in rng.choice(np.argwhere(np.isin(values, hosts)), count) * spacing:
+            values[ball(values.shape, spacing, centre, rng.uniform(8, 25))] = value
+    return Grid.of(labels).image(values)
+
+
+def tumours(args: Namespace) -> None:
+    """The labels' names do not say that they are tumours."""
+    held_out, *others = ([labelled(case / "ct.nii.gz") for case in fold] for fold in torso_folds(args.data))
+    rng, kept, planted_count = np.random.default_rng(0), 0, 0
+    cases = ((scan, with_tumours(labels, 1 + (rng.random() < 0.2), rng)) for fold in others for scan, labels in fold)
+    atlas = build_atlas(cases, LABELS | {"nine": 9, "ten": 10})
+    for scan, labels in held_out:
+        before = with_tumours(labels, 4, rng)
+        a, b = map(sitk.GetArrayFromImage, (before, Prior.of(scan, [atlas]).review(before)[0]))
+        pieces = cc3d.connected_components(a * (a > 8))
+        planted_count += pieces.max()
+        kept += pieces.max() - np.count_nonzero(np.unique(pieces[a != b]))
+    print(f"{kept} of {planted_count} tumours are kept whole. No limit: {', '.join(atlas.unlimited)}.\n")
+
+
+def blobs(args: Namespace) -> None:
+    data = args.data
     folds = [[(case / "ct.nii.gz", case / "labels.nii.gz") for case in fold] for fold in torso_folds(data)]
     rng = np.random.default_rng(0)
     scores, removed, skipped, counts = defaultdict(list), defaultdict(list), Counter(), Counter()
+    marked = Counter()
 
     def try_on(name: str, kind: str, atlas: Atlas, scan: sitk.Image, labels: sitk.Image) -> None:
         prior, truth = Prior.of(scan, [atlas]), sitk.GetArrayFromImage(labels)
         counts[kind] += 1
-        skipped[kind] += prior.skip_reason is not None
-        result = sitk.GetArrayFromImage(prior.review(labels)[0])
+        reviewed, review = prior.review(labels)
+        skipped[kind] += review.skip_reason is not None
+        marked[kind] += bool(review.marks)
+        result = sitk.GetArrayFromImage(reviewed)
         for organ, value in LABELS.items():
             if (truth == value).any():
                 scores[organ].append(score := dice(truth == value, result == value))
@@ -84,8 +114,8 @@ def main() -> None:
         ["Planted blobs", "Count", "Removed"],
         [[kind, len(v), f"{np.mean(v):.1%}"] for kind, v in removed.items()],
     )
-    table(["Scans", "Count", "Prior skipped"], [[kind, counts[kind], skipped[kind]] for kind in counts])
+    table(["Scans", "Count", "Prior skipped", "Marked"], [[k, counts[k], skipped[k], marked[k]] for k in counts])
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(parser(__doc__), blobs, tumours)

@@ -23,6 +23,8 @@ ORGANS = [
 ]
 LABELS = {name: value for value, name in enumerate(ORGANS, start=1)}
 DATASET = "Dataset001_Organs"
+# The patients of cohort/ and limbs/ that neither the position network nor any threshold of the checks has seen.
+HELD_OUT = "crlm1004", "hcc009", "lidc0001", "lung4d113", "lusc2605", "sts006", "sts010", "sts011"
 PAIRS = ("ge", "philips", "siemens")
 
 
@@ -53,6 +55,22 @@ def torso_folds(data: Path) -> list[list[Path]]:
     patients = json.loads((data / "torso/patients.json").read_text())
     fold_of = {patient: i % 5 for i, patient in enumerate(sorted(set(patients.values())))}
     return [[data / "torso" / case for case in patients if fold_of[patients[case]] == k] for k in range(5)]
+
+
+def real_scans(data: Path, *, held_out: bool) -> tuple[list[Path], list[Path]]:
+    """Return the trunks and the limbs that development may use, or those that it may not."""
+    folds = torso_folds(data)
+    trunks, limbs = (
+        [path for path in sorted((data / part).glob("*.nii.gz")) if path.name.startswith(HELD_OUT) == held_out]
+        for part in ("cohort", "limbs")
+    )
+    if held_out:
+        return [*trunks, *(data / f"pairs/ge/{kind}.nii.gz" for kind in ("sharp", "soft"))] + [
+            case / "ct.nii.gz" for case in folds[0]
+        ], limbs
+    fine = "abdomen/ct", "example/ct", "pairs/philips/sharp", "pairs/siemens/soft"
+    torsos = [case / "ct.nii.gz" for fold in folds[1:] for case in fold]
+    return [*trunks, *(data / f"{stem}.nii.gz" for stem in fine), *torsos], limbs
 
 
 def read_organs(path: Path) -> sitk.Image:

@@ -16,6 +16,8 @@ from nnunet_fbp._support.errors import FBPError
 Json = dict[str, Any]
 S = TypeVar("S", bound=BaseModel)
 
+_FORMULA_STARTS = tuple("=+-@\t\r")
+
 
 class Schema(BaseModel):
     """A frozen value that is stored as JSON and refuses keys it does not know."""
@@ -86,9 +88,17 @@ def write_csv(rows: Iterable[Iterable[object]], path: Path) -> None:
     """Write a table whole. Text that a spreadsheet would run as a formula gets a quote in front."""
     with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8", errors="replace") as file:
         csv.writer(file).writerows(
-            [f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell for cell in row]
+            [f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell for cell in row]
             for row in rows
         )
+
+
+def read_csv(path: Path) -> list[dict[str, str]]:
+    """Return the rows of a table as `write_csv` was given them."""
+    quoted = tuple(f"'{start}" for start in _FORMULA_STARTS)
+    with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+        header, *rows = [[cell[cell.startswith(quoted) :] for cell in row] for row in csv.reader(file)] or [[]]
+    return [dict(zip(header, row, strict=False)) for row in rows]
 
 
 def digest(content: object) -> str:

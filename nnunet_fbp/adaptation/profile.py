@@ -87,11 +87,11 @@ class Profile(Schema):
     @classmethod
     def load(cls, path: Path | str) -> Self:
         """Read a profile's file."""
-        return validate(cls, read_json(Path(path)), path)
+        return validate(cls, {key: value for key, value in read_json(Path(path)).items() if key != "stamp"}, path)
 
-    def save(self, path: Path | str) -> None:
-        """Write the profile as JSON."""
-        write_json(self.model_dump(mode="json"), Path(path))
+    def save(self, path: Path | str, stamp: str = "") -> None:
+        """Write the profile as JSON. A `stamp` lets the command that wrote the file know it again."""
+        write_json(self.model_dump(mode="json") | ({"stamp": stamp} if stamp else {}), Path(path))
 
     def describe(self) -> list[str]:
         """Return one line of plain words for each group, and for each reason that scans have no kernel."""

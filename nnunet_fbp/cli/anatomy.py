@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace, _SubParsersAction
 from pathlib import Path
 
-from nnunet_fbp.cli.common import MODEL_HELP, SCANS_HELP, add_command, add_series_option
+from nnunet_fbp.cli.common import MODEL_HELP, SCANS_HELP, add_command, add_overwrite_option, add_series_option, claim
 
 _DATASET_HELP = "an nnU-Net dataset: its folder, number or name"
 
@@ -51,22 +51,27 @@ def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
     locate.add_argument("--plot", type=Path, metavar="FILE", help="draw the boxes")
     for command in (apply, locate):
         add_series_option(command)
+    for command in (build, apply, train, locate):
+        add_overwrite_option(command)
 
 
 def _build(args: Namespace) -> None:
     """Learn where each label of a dataset can be."""
     from nnunet_fbp._support.files import write_bytes
+    from nnunet_fbp.model.dataset import Dataset
     from nnunet_fbp.workflows.atlas import atlas_of_dataset
 
-    atlas = atlas_of_dataset(args.dataset)
-    write_bytes(atlas.to_bytes(), args.output)
+    dataset = Dataset.open(args.dataset)
+    stamp = claim(args, "atlas build", [dataset.folder], args.output, args.plot, inputs=dataset.paths)
+    atlas = atlas_of_dataset(dataset)
+    write_bytes(atlas.to_bytes(stamp), args.output)
     print(f"{args.output}: an atlas of {atlas.scans} scans.")
     print("Fixed place:", ", ".join(organ.name for organ in atlas.organs) or "none")
     print("No limit:", ", ".join(atlas.unlimited) or "none")
     if args.plot:
         from nnunet_fbp.evaluation.pictures import draw_atlas
 
-        draw_atlas(atlas, args.plot)
+        draw_atlas(atlas, args.plot, stamp)
 
 
 def _apply(args: Namespace) -> None:
@@ -76,7 +81,8 @@ def _apply(args: Namespace) -> None:
     from nnunet_fbp.workflows.atlas import apply_atlas
 
     atlases = [Atlas.load(args.atlas)] if args.atlas else Model.open(args.model).atlases
-    print(json.dumps(apply_atlas(args.scans, args.labels, atlases, args.output, args.failures, args.series), indent=2))
+    options = {"series": args.series, "overwrite": args.overwrite}
+    print(json.dumps(apply_atlas(args.scans, args.labels, atlases, args.output, args.failures, **options), indent=2))
 
 
 def _train(args: Namespace) -> None:
@@ -90,7 +96,9 @@ def _train(args: Namespace) -> None:
         Design.paper() if args.design == "paper" else validate(Design, parse_json(args.design, "--design"), "--design")
     )
     recipe = Recipe(steps=args.steps, augmentation=args.augmentation, seed=args.seed)
-    localizer = train_localizer(args.data, design, recipe, args.output, args.model, args.validation, args.device)
+    stamp = claim(args, "localizer train", [args.data], args.output)
+    places = args.output, args.model
+    localizer = train_localizer(args.data, design, recipe, *places, args.validation, args.device, stamp)
     print(f"{args.output or args.model}: a localizer for {', '.join(localizer.organs)}.")
 
 
@@ -98,7 +106,8 @@ def _locate(args: Namespace) -> None:
     """Print the box of each organ in view, in LPS millimetres."""
     from nnunet_fbp.workflows.locate import locate_file
 
-    scan, boxes = locate_file(args.scan, args.model, args.crop, args.series)
+    stamp = claim(args, "locate", [args.scan], args.plot)
+    scan, boxes = locate_file(args.scan, args.model, args.crop, args.series, overwrite=args.overwrite)
     if args.json:
         print(json.dumps({name: box.as_json() for name, box in boxes.items()}, indent=2))
     else:
@@ -109,4 +118,4 @@ def _locate(args: Namespace) -> None:
     if args.plot:
         from nnunet_fbp.evaluation.pictures import draw_boxes
 
-        draw_boxes(scan, boxes, args.plot)
+        draw_boxes(scan, boxes, args.plot, stamp)

@@ -6,6 +6,7 @@ import logging
 import sys
 from argparse import ArgumentParser, Namespace, _ActionsContainer, _SubParsersAction
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from nnunet_fbp._support.errors import FBPError
 
@@ -25,6 +26,24 @@ def add_series_option(parser: _ActionsContainer) -> None:
     """Add --series."""
     text = "keep DICOM series by number, UID, description or kernel"
     parser.add_argument("--series", nargs="+", default=[], metavar="TEXT", help=text)
+
+
+def add_overwrite_option(parser: _ActionsContainer) -> None:
+    """Add --overwrite."""
+    text = "replace files that this command did not write from the same source, but never an input or a CT"
+    parser.add_argument("--overwrite", action="store_true", help=text)
+
+
+def claim(
+    args: Namespace, command: str, sources: Sequence[Path | str], *paths: Path | None, inputs: Sequence[Path] = ()
+) -> str:
+    """Refuse to go on if one of a command's small outputs is someone else's file, and return their stamp."""
+    from nnunet_fbp.scans.outputs import Output, check_outputs, stamp_of
+
+    stamp = stamp_of(command, *sources)
+    outputs = [Output.stamped(path, stamp) for path in paths if path]
+    check_outputs(outputs, [*map(Path, sources), *inputs], overwrite=args.overwrite)
+    return stamp
 
 
 def run(parser: ArgumentParser, arguments: Sequence[str] | None) -> int:

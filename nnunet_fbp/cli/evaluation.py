@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace, _SubParsersAction
 from pathlib import Path
 
-from nnunet_fbp.cli.common import add_command, add_series_option
+from nnunet_fbp.cli.common import add_command, add_overwrite_option, add_series_option
 
 
 def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
@@ -21,19 +21,24 @@ def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
     for command in (evaluate, report):
         command.add_argument("--scans", type=Path, help="the scans to show, if the predictions' records do not say")
         add_series_option(command)
+        add_overwrite_option(command)
 
 
 def _evaluate(args: Namespace) -> None:
     """Score predictions against labels, test the differences between methods, and write a report."""
-    from nnunet_fbp.evaluation.scoring import evaluate
+    from nnunet_fbp.evaluation.report.file import report_output
+    from nnunet_fbp.evaluation.scoring import evaluate, table_outputs
+    from nnunet_fbp.scans.outputs import check_outputs
 
+    outputs = table_outputs(args.output, args.labels, args.predictions)
+    check_outputs(outputs if args.no_report else [*outputs, report_output(args.output)], overwrite=args.overwrite)
     result = evaluate(args.labels, *args.predictions, tolerance_mm=args.tolerance_mm)
     result.save(args.output)
     print(*result.describe(), sep="\n")
     if not args.no_report:
         from nnunet_fbp.evaluation.report.page import report
 
-        print(f"Report: {report(args.output, scans=args.scans, series=args.series)}")
+        print(f"Report: {report(args.output, scans=args.scans, series=args.series, overwrite=args.overwrite)}")
     args.failures |= result.failures
 
 
@@ -41,4 +46,4 @@ def _report(args: Namespace) -> None:
     """Show a prediction run or an evaluation in one HTML file, with the scans that need a look first."""
     from nnunet_fbp.evaluation.report.page import report
 
-    print(report(args.folder, args.output, scans=args.scans, series=args.series))
+    print(report(args.folder, args.output, scans=args.scans, series=args.series, overwrite=args.overwrite))

@@ -4,7 +4,15 @@ import json
 from argparse import ArgumentParser, Namespace, _SubParsersAction
 from pathlib import Path
 
-from nnunet_fbp.cli.common import REFERENCE_HELP, SCANS_HELP, add_command, add_filter_option, add_series_option
+from nnunet_fbp.cli.common import (
+    REFERENCE_HELP,
+    SCANS_HELP,
+    add_command,
+    add_filter_option,
+    add_overwrite_option,
+    add_series_option,
+    claim,
+)
 
 
 def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
@@ -30,6 +38,7 @@ def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
     adapt.add_argument("--air-voxels", type=int, metavar="N", help="measure at most this much noise in each scan")
     for command in (profile, compare, adapt):
         add_series_option(command)
+        add_overwrite_option(command)
 
 
 def _profile(args: Namespace) -> None:
@@ -39,9 +48,10 @@ def _profile(args: Namespace) -> None:
 
     if args.output:
         check_ending(args.output, ".json")
+    stamp = claim(args, "profile", args.scans, args.output)
     result = profile(args.scans, args.failures, series=args.series)
     if args.output:
-        result.save(args.output)
+        result.save(args.output, stamp)
     print(*result.describe(), sep="\n")
 
 
@@ -51,6 +61,7 @@ def _compare(args: Namespace) -> None:
     from nnunet_fbp.adaptation.measuring import profile
     from nnunet_fbp.workflows.adapt import example_scan
 
+    stamp = claim(args, "compare", [args.a, args.b], args.plot)
     a, b = (profile(side, args.failures, series=args.series) for side in (args.a, args.b))
     fit = compare(a, b, gaussian=args.filter == "gaussian")
     if args.json:
@@ -67,9 +78,8 @@ def _compare(args: Namespace) -> None:
     if args.plot:
         from nnunet_fbp.evaluation.kernel_pictures import draw_comparison
 
-        draw_comparison(
-            a, b, fit, (example_scan(args.a, a, args.series), example_scan(args.b, b, args.series)), args.plot
-        )
+        examples = example_scan(args.a, a, args.series), example_scan(args.b, b, args.series)
+        draw_comparison(a, b, fit, examples, args.plot, stamp)
 
 
 def _adapt(args: Namespace) -> None:
@@ -77,5 +87,7 @@ def _adapt(args: Namespace) -> None:
     from nnunet_fbp.workflows.adapt import adapt_files
 
     options = {"gaussian": args.filter == "gaussian", "series": args.series, "air_voxels": args.air_voxels}
-    for line in adapt_files(args.scans, args.reference, args.output, args.failures, **options):
+    for line in adapt_files(
+        args.scans, args.reference, args.output, args.failures, overwrite=args.overwrite, **options
+    ):
         print(line)

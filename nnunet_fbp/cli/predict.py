@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nnunet_fbp.cli.common import MODEL_HELP, REFERENCE_HELP, SCANS_HELP, add_filter_option, add_series_option, run
+from nnunet_fbp.cli.common import (
+    MODEL_HELP,
+    REFERENCE_HELP,
+    SCANS_HELP,
+    add_filter_option,
+    add_overwrite_option,
+    add_series_option,
+    run,
+)
 
 DESCRIPTION = "Label CT scans with any nnU-Net v2 model."
 
@@ -65,6 +73,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     add = (group := parser.add_argument_group("batches")).add_argument
     add_series_option(group)
+    add_overwrite_option(group)
     add("--dicom-seg", action="store_true", help="also write a DICOM-SEG for each DICOM series")
     add("--save_probabilities", action="store_true", help="also write the files that nnUNetv2_ensemble takes")
     add("--report", action="store_true", help="also write report.html, which shows every scan")
@@ -83,20 +92,24 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _predict(args: Namespace) -> None:
+    from nnunet_fbp.evaluation.report.file import report_output
     from nnunet_fbp.model.roots import results_folder
     from nnunet_fbp.predict.folder import predict_folder
     from nnunet_fbp.predict.predictor import Predictor
     from nnunet_fbp.predict.settings import Options
+    from nnunet_fbp.scans.outputs import check_outputs
 
     given: dict[str, Any] = vars(args) | {"gaussian": args.filter == "gaussian", "boxes": dict(args.box)}
     model = args.m or results_folder(args.d, args.c, args.tr, args.p)
     predictor = Predictor(model, folds=args.f, checkpoint=args.chk, **{key: given[key] for key in vars(Options())})
-    batch = "series", "previous_stage", "resume", "parts", "part", "dicom_seg", "scheduler", "dry_run"
+    batch = "series", "previous_stage", "resume", "parts", "part", "dicom_seg", "scheduler", "dry_run", "overwrite"
+    if args.report:
+        check_outputs([report_output(args.o)], overwrite=args.overwrite)
     result = predict_folder(predictor, args.i, args.o, **{key: given[key] for key in batch})
     args.failures |= result.failures
     done = f"{len(result.records)} of {len(result.records) + len(result.failures)} scans are labelled in {args.o}."
-    print(*result.plan or [done], sep="\n")
+    print(*result.plan or [done, *result.describe()], sep="\n")
     if args.report and result.records:
         from nnunet_fbp.evaluation.report.page import report
 
-        print(f"Report: {report(args.o)}")
+        print(f"Report: {report(args.o, overwrite=args.overwrite)}")

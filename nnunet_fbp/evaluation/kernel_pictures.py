@@ -28,7 +28,7 @@ _FREQUENCY = "cycles/mm"
 
 
 def draw_comparison(
-    a: Profile, b: Profile, fit: Fit, scans: tuple[sitk.Image | None, sitk.Image | None], path: Path
+    a: Profile, b: Profile, fit: Fit, scans: tuple[sitk.Image | None, sitk.Image | None], path: Path, stamp: str = ""
 ) -> None:
     """Draw a fit from A to B. `scans` holds an example of each side that has one."""
     applied = fit.filter or KernelFilter.gaussian(0)
@@ -65,7 +65,7 @@ def draw_comparison(
     ):
         axes.imshow(crop, cmap="gray", vmin=-200, vmax=300, interpolation="nearest")
         axes.set(title=title, xticks=[], yticks=[])
-    save_figure(figure, path)
+    save_figure(figure, path, stamp)
 
 
 def cohort_picture(cohort: Sequence[Measurement], model: Profile | None, sigmas_mm: Sequence[float]) -> str | None:

@@ -19,7 +19,7 @@ from PIL import Image
 from atlas import Atlas
 from atlas.space import corners_mm, grid_around, resampled
 from localizer import OrganBox
-from nnunet_fbp._support.files import replacing
+from nnunet_fbp._support.files import Json, replacing
 from nnunet_fbp.scans.outputs import check_ending
 
 _PLANES = {"axial": 0, "coronal": 1, "sagittal": 2}
@@ -27,11 +27,13 @@ _WINDOW_HU = -200, 300
 _PIXELS = 300
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def save_figure(figure: Figure, path: Path, stamp: str = "") -> None:
     """Write a figure whole, in the format of the path's ending."""
     check_ending(path, ".png", ".jpg", ".pdf", ".svg")
     with replacing(path) as partial:
-        figure.savefig(partial, dpi=110)
+        is_jpeg = path.suffix.lower() == ".jpg"
+        note: Json = {"pil_kwargs": {"comment": stamp}} if is_jpeg else {"metadata": {"Creator": stamp}}
+        figure.savefig(partial, dpi=110, **note)
 
 
 def colour_of(value: int) -> tuple[float, float, float]:
@@ -93,7 +95,7 @@ def draw_labels(scan: sitk.Image, results: Mapping[str, sitk.Image], names: Mapp
     save_figure(figure, path)
 
 
-def draw_boxes(scan: sitk.Image, boxes: Mapping[str, OrganBox], path: Path) -> None:
+def draw_boxes(scan: sitk.Image, boxes: Mapping[str, OrganBox], path: Path, stamp: str = "") -> None:
     """Draw boxes over the scan's mean along each axis."""
     grid, colours = _fine_grid(scan), _colours(list(boxes))
     hu = resampled(scan, grid, outside=-1000).clip(-600, 700)
@@ -107,10 +109,10 @@ def draw_boxes(scan: sitk.Image, boxes: Mapping[str, OrganBox], path: Path) -> N
                 Rectangle((right, up), far - right, top - up, fill=False, color=colours[name], linewidth=1.5)
             )
     _legend(figure, colours)
-    save_figure(figure, path)
+    save_figure(figure, path, stamp)
 
 
-def draw_atlas(atlas: Atlas, path: Path) -> None:
+def draw_atlas(atlas: Atlas, path: Path, stamp: str = "") -> None:
     """Draw each organ's frequency over the mean body, with the outline of where it is plausible."""
     body, colours = (sitk.GetArrayViewFromImage(atlas.template), _colours([organ.name for organ in atlas.organs]))
     figure = Figure((12, 7), layout="constrained")
@@ -130,7 +132,7 @@ def draw_atlas(atlas: Atlas, path: Path) -> None:
             )
     figure.suptitle(f"Mean of {atlas.scans} scans. Shade: how often an organ is there. Line: where it is plausible.")
     _legend(figure, colours)
-    save_figure(figure, path)
+    save_figure(figure, path, stamp)
 
 
 def data_uri(picture: Image.Image, kind: str, **options: Any) -> str:

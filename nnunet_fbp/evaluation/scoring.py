@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
@@ -21,6 +21,7 @@ from nnunet_fbp.evaluation.runs import Run, description_of
 from nnunet_fbp.evaluation.statistics import mean_with_interval
 from nnunet_fbp.model.labels import Labels
 from nnunet_fbp.scans.cases import Case
+from nnunet_fbp.scans.outputs import Output
 
 FILE_NAME = "evaluation.json"
 _FORMAT, _VERSION = "nnunet-fbp-evaluation", 1
@@ -109,6 +110,17 @@ class Evaluation:
         header = {"format": _FORMAT, "version": _VERSION, "labels": str(self.labels), "failures": self.failures}
         methods = {name: str(path) for name, path in self.methods.items()}
         write_json(header | {"methods": methods} | tables, Path(folder, FILE_NAME))
+
+
+def table_outputs(folder: Path, labels: Path, predictions: Sequence[Path]) -> list[Output]:
+    """Return the files of `Evaluation.save`. They are ours if they compare no other folders than these."""
+
+    def is_ours() -> bool:
+        earlier = Evaluation.load(folder)
+        methods = {path.resolve() for path in earlier.methods.values()}
+        return earlier.labels.resolve() == labels.resolve() and methods <= {path.resolve() for path in predictions}
+
+    return [Output(folder / name, is_ours) for name in (FILE_NAME, "cases.csv", "means.csv", "tests.csv")]
 
 
 def _bounded_mean(values: list[float], most: float) -> dict[str, float]:

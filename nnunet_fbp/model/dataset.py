@@ -70,6 +70,12 @@ class Dataset:
             raise FBPError(f"{self.folder} has no training scan. Check imagesTr, and file_ending in dataset.json.")
         return {Case(name, tuple(map(volume_file, found[name][0]))): Path(found[name][1]) for name in sorted(found)}
 
+    @property
+    def paths(self) -> list[Path]:
+        """The files that are read."""
+        scans = (path for case in self.cases for path in case.paths)
+        return [self.folder / "dataset.json", *scans, *self.cases.values()]
+
     def read(self, case: Case) -> tuple[list[sitk.Image], sitk.Image]:
         """Return a case's channels and its label map, all checked."""
         channels = [scan.image for scan in case.read(self.ct_channels or [0])]

@@ -1,29 +1,32 @@
 """Predicting a folder of scans, so that no failure or interruption costs more than the scans in hand."""
 
 import logging
+from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from nnunet_fbp._support.batch import Failure, Failures, attempts, progress
 from nnunet_fbp._support.errors import FBPError
-from nnunet_fbp._support.files import read_json, remove_partials, write_json
+from nnunet_fbp._support.files import remove_partials, write_json
 from nnunet_fbp.adaptation.decision import decide
 from nnunet_fbp.adaptation.measuring import measure
 from nnunet_fbp.adaptation.profile import Profile
 from nnunet_fbp.predict.cluster import run_on_cluster
 from nnunet_fbp.predict.job import Job
+from nnunet_fbp.predict.outputs import case_outputs, folder_outputs
 from nnunet_fbp.predict.predictor import Predictor
 from nnunet_fbp.predict.record import Record, read_record
-from nnunet_fbp.predict.summary import write_summary
+from nnunet_fbp.predict.summary import table_paths, write_summary
 from nnunet_fbp.scans.cases import find_cases, warn_once
-from nnunet_fbp.scans.outputs import ResultFiles, check_no_overwrite
-from nnunet_fbp.scans.volumes import ending_of
+from nnunet_fbp.scans.outputs import ResultFiles, check_outputs
 
 log = logging.getLogger(__name__)
 
+_MOST_LISTED = 20
 _SCANS_AT_ONCE = 2  # One is read and prepared while the other has the network.
 
 
@@ -34,6 +37,29 @@ class FolderResult:
     records: dict[str, Record]
     failures: Failures
     plan: Sequence[str] = ()
+
+    @property
+    def to_check(self) -> dict[str, list[str]]:
+        """The reasons of each case whose verdict is "check"."""
+        return {name: record["reasons"] for name, record in sorted(self.records.items()) if record["reasons"]}
+
+    def describe(self) -> Iterator[str]:
+        """Yield the verdicts, and what the search for the model's orientation found."""
+        if self.records:
+            yield f"Verdicts: {len(self.records) - len(self.to_check)} ok, {len(self.to_check)} to check."
+        for name, reasons in list(self.to_check.items())[:_MOST_LISTED]:
+            yield f"  check {name}: {'; '.join(reasons)}."
+        if len(self.to_check) > _MOST_LISTED:
+            yield "  The others are in summary.csv."
+        searched = [record for record in self.records.values() if "orientation_search" in record]
+        found = Counter(r["model_orientation"] for r in searched if r["orientation_search"]["is_clear"])
+        if len(found) == 1:
+            yield f"The model's orientation was found by trial. Give --model-orientation {min(found)} to save that."
+        elif found:
+            counts = ", ".join(f"{code} for {count}" for code, count in found.most_common())
+            yield f"The scans disagreed on the model's orientation ({counts}). Give it with --model-orientation."
+        elif searched:
+            yield "No scan showed the model's orientation, so they were taken as stored. See --model-orientation."
 
 
 def predict_folder(
@@ -49,6 +75,7 @@ def predict_folder(
     dicom_seg: bool = False,
     scheduler: str | None = None,
     dry_run: bool = False,
+    overwrite: bool = False,
 ) -> FolderResult:
     """Label every scan in a folder, as nnUNetv2_predict_fbp does.
 
@@ -64,9 +91,10 @@ def predict_folder(
         dicom_seg: Also writes a DICOM-SEG for each DICOM series.
         scheduler: The address of a Dask scheduler to spread the cases over.
         dry_run: Only tells what would be done to each case, and writes nothing.
+        overwrite: Replaces files that are not earlier results of the same scans, but never an input or a CT.
 
     Returns:
-        The records and the failures. A scan that fails does not stop the others, and raises nothing.
+        The records, the failures, and the cases `to_check`. A scan that fails stops no other.
 
     Raises:
         FBPError: If there is no scan, the model cannot be loaded, or a result would replace another file.
@@ -84,16 +112,18 @@ def predict_folder(
         files = ResultFiles.of(case, output, probabilities=predictor.settings.save_probabilities, dicom_seg=dicom_seg)
         previous = Path(previous_stage, case.file_name).absolute() if previous_stage else None
         jobs.append(Job(case, files, scans, tuple(series), previous))
-    _check_jobs(predictor, jobs, output)
-    jobs, failures = jobs[part::parts], Failures()
+    inputs = [path for job in jobs for path in (*job.case.paths, job.previous_stage) if path]
+    own, failures, tables = jobs[part::parts], Failures(), table_paths(output, part, parts)
+    records = {job.name: record for job in own if resume and (record := _finished(predictor, job))}
+    missing = [job for job in own if job.name not in records]
+    outputs = [*folder_outputs(predictor.model, output, tables, jobs), *chain.from_iterable(map(case_outputs, missing))]
+    check_outputs(outputs, inputs, overwrite=overwrite)
     if dry_run:
-        return FolderResult({}, failures, list(_describe(predictor, jobs, failures)))
+        return FolderResult({}, failures, list(_describe(predictor, own, failures)))
 
-    records = {job.name: record for job in jobs if resume and (record := _finished(predictor, job))}
     if resume:
-        log.info("%d of %d scans are done already.", len(records), len(jobs))
-    missing = [job for job in jobs if job.name not in records]
-    remove_partials(output, {path.name for job in jobs for path in job.files.paths})
+        log.info("%d of %d scans are done already.", len(records), len(own))
+    remove_partials(output, {path.name for job in own for path in job.files.paths})
     write_json(predictor.model.dataset, output / "dataset.json")
     write_json(predictor.model.plans, output / "plans.json")
     outcomes = run_on_cluster(predictor, missing, scheduler) if scheduler else _run_here(predictor, missing)
@@ -105,8 +135,7 @@ def predict_folder(
                 for flag in record["flags"]:
                     warn_once(job.name, flag)
     finally:
-        names, organs = [job.name for job in jobs], list(predictor.settings.organs)
-        write_summary(names, records, failures, organs, output, part, parts)
+        write_summary([job.name for job in own], failures, list(predictor.settings.organs), tables)
     return FolderResult(records, failures)
 
 
@@ -135,27 +164,6 @@ def _describe(predictor: Predictor, jobs: Sequence[Job], failures: Failures) -> 
         yield from ("Kernels:", *Profile.of(list(measured.values())).describe())
 
 
-def _check_jobs(predictor: Predictor, jobs: Sequence[Job], output: Path) -> None:
-    if ending_of(output):
-        raise FBPError(f"-o takes a folder, and {output} is the name of a file.")
-    if output.resolve() == predictor.model.folder.resolve():
-        raise FBPError("The results cannot go into the model's own folder.")
-    cases, dataset = [job.case for job in jobs], output / "dataset.json"
-    check_no_overwrite(cases, (job.files.labels for job in jobs))
-    foreign = [job.files.record for job in jobs if job.files.record.exists() and not read_record(job.files.record)]
-    if dataset.exists() and not (output / "plans.json").exists() and read_json(dataset) != predictor.model.dataset:
-        foreign.append(dataset)
-    if foreign:
-        raise FBPError(f"The results would overwrite {foreign[0]}, which is not one. Choose another folder for them.")
-    if predictor.configuration.orientation is None and len(cases) > 1:
-        found = sorted({code for case in cases if not case.fault and (code := case.sources[0].orientation())})
-        if len(found) > 1:
-            raise FBPError(
-                f"The scans are stored in several orientations ({', '.join(found)}), and the model does not say "
-                "which it was trained on. Give it with --model-orientation."
-            )
-
-
 def _finished(predictor: Predictor, job: Job) -> Record | None:
     """Return a case's record if all its results are there, and are of its files as they are now."""
     if (record := read_record(job.files.record)) is None:
@@ -165,5 +173,5 @@ def _finished(predictor: Predictor, job: Job) -> Record | None:
             f"{job.files.record} comes from other weights or options, and --continue_prediction "
             "would mix the two. Use the earlier ones, another folder, or no --continue_prediction."
         )
-    is_whole = all(path.exists() for path in job.files.paths)
+    is_whole = "verdict" in record and all(path.exists() for path in job.files.paths)
     return record if is_whole and record["source_digest"] == job.origin["source_digest"] else None

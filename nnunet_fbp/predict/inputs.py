@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import SimpleITK as sitk
 
@@ -11,23 +12,31 @@ from localizer import OrganBox
 from nnunet_fbp._support.floats import Floats
 from nnunet_fbp.adaptation.profile import Profile
 from nnunet_fbp.model.configuration import Configuration
+from nnunet_fbp.predict.anatomy import ADULT_ML, box_name
 from nnunet_fbp.predict.engines.ensemble import Ensemble
 from nnunet_fbp.predict.settings import Settings
 from nnunet_fbp.preprocessing.geometry import Geometry
 from nnunet_fbp.preprocessing.inputs import network_input
 from nnunet_fbp.scans.coarse import coarse_copy
+from nnunet_fbp.scans.grid import Grid
+from nnunet_fbp.scans.scan import Remarks
 
 Locate = Callable[[sitk.Image], dict[str, OrganBox]]
 
 
 @dataclass(frozen=True)
 class InputScan:
-    """The checked channels of one scan, with what their reader noted and a cascade's previous labels."""
+    """The checked channels of one scan, with a cascade's previous labels and their reader's remarks."""
 
     channels: Sequence[sitk.Image]
     previous_stage: sitk.Image | None = None
-    notes: tuple[str, ...] = ()
+    remarks: Remarks = field(default_factory=Remarks)
     nifti_header: object = None
+
+    def on_grid(self, grid: Grid) -> "InputScan":
+        """Return the same voxels under another header."""
+        previous = None if self.previous_stage is None else grid.placed(sitk.Image(self.previous_stage))
+        return replace(self, channels=[grid.placed(sitk.Image(c)) for c in self.channels], previous_stage=previous)
 
     def coarse_copy(self, channel: int) -> sitk.Image:
         """Return a small copy of a channel in HU."""
@@ -45,9 +54,10 @@ class LoadedModel:
 
     Attributes:
         reference: The kernels that it expects.
-        locate: Gives the boxes of its organs, if they are of use.
+        locate: Gives the boxes of its organs, if any of them has one.
         fingerprint: A digest of the weights and options, for the record.
         turn: Held while the network runs, as one scan's tiles take all cores.
+        learnt_mirrors: The network's axes along which its training mirrored the scans.
     """
 
     configuration: Configuration
@@ -59,3 +69,15 @@ class LoadedModel:
     fingerprint: str = ""
     has_postprocessing: bool = False
     turn: threading.Lock = field(default_factory=threading.Lock)
+    learnt_mirrors: tuple[int, ...] = ()
+
+    @cached_property
+    def typical_ml(self) -> dict[str, float]:
+        """The usual volume of each wanted organ that an atlas or its name tells."""
+        known, volumes = {organ.value: organ.typical_ml for atlas in self.atlases for organ in atlas.steady}, {}
+        for name, values in self.settings.organs.items():
+            if known.keys() >= set(values):
+                volumes[name] = sum(known[value] for value in values)
+            elif adult := box_name(name, ADULT_ML):
+                volumes[name] = ADULT_ML[adult]
+        return volumes

@@ -45,7 +45,7 @@ class Job:
         def read() -> InputScan:
             scans = self.case.read(configuration.ct_channels)
             previous = read_labels(self.previous_stage, scans[0].image).image if self.previous_stage else None
-            return InputScan([scan.image for scan in scans], previous, scans[0].notes, scans[0].nifti_header)
+            return InputScan([scan.image for scan in scans], previous, scans[0].remarks, scans[0].nifti_header)
 
         origin = self.origin  # A file that changes during the run is then redone by --continue_prediction.
         return write_prediction(run_pipeline(read, load), configuration, self.case, self.files, origin)

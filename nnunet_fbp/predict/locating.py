@@ -1,23 +1,19 @@
 """The localizer in the pipeline: which one is used, and which of its boxes stands for which label."""
 
 import hashlib
-import re
-from collections.abc import Sequence
 from functools import partial
 
 import SimpleITK as sitk
 
-from atlas import Atlas
 from localizer import Localizer, OrganBox
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp.model.folder import LOCALIZER_KEY, Model
 from nnunet_fbp.model.labels import Organs
+from nnunet_fbp.predict.anatomy import box_name
 from nnunet_fbp.predict.engines.conversion import Network
 from nnunet_fbp.predict.engines.loading import load_engine
 from nnunet_fbp.predict.inputs import Locate
 from nnunet_fbp.predict.settings import Options
-
-_SYNONYMS = {"l": "left", "r": "right", "urinary": "", "femur": "femoral"}
 
 
 def compiled(localizer: Localizer) -> Locate:
@@ -27,8 +23,8 @@ def compiled(localizer: Localizer) -> Locate:
     return partial(localizer.locate, run=load_engine(network, "cpu", one_at_a_time=True).run)
 
 
-def organ_locator(model: Model, options: Options, organs: Organs, atlases: Sequence[Atlas]) -> Locate | None:
-    """Return a function from a scan to the boxes of `organs`, or None if boxes would save nothing."""
+def organ_locator(model: Model, options: Options, organs: Organs) -> Locate | None:
+    """Return a function from a scan to the boxes of `organs`, or None if none of them has a box."""
     own = model.folds[0].attachments.get(LOCALIZER_KEY)
     given = options.localizer
     localizer = Localizer.from_bytes(own, model.folder) if own and not given else Localizer.load(given)
@@ -41,9 +37,8 @@ def organ_locator(model: Model, options: Options, organs: Organs, atlases: Seque
             f"localizer's boxes: {', '.join(localizer.organs)}."
         )
     names = {organ: name for organ in organs if (name := table.get(organ) or box_name(organ, localizer.organs))}
-    placed = {organ.value for atlas in atlases for organ in atlas.organs}
-    if not names or any(organ not in names and not placed.issuperset(values) for organ, values in organs.items()):
-        return None  # Some organ needs the whole body searched anyway.
+    if not names:
+        return None
     locate = compiled(localizer)
 
     def locate_organs(scan: sitk.Image) -> dict[str, OrganBox]:
@@ -51,12 +46,3 @@ def organ_locator(model: Model, options: Options, organs: Organs, atlases: Seque
         return {organ: boxes[name] for organ, name in names.items() if name in boxes}
 
     return locate_organs
-
-
-def box_name(label: str, names: tuple[str, ...]) -> str | None:
-    """Return the box whose name has the same words as a label's, such as kidney_left for "Left Kidney"."""
-
-    def words(name: str) -> set[str]:
-        return {_SYNONYMS.get(word, word) for word in re.findall(r"[^\W_]+", name.lower())} - {""}
-
-    return next((name for name in names if words(name) == words(label)), None)

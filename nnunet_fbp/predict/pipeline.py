@@ -12,12 +12,15 @@ from nnunet_fbp._support.floats import Floats
 from nnunet_fbp.adaptation.decision import Adaptation, decide
 from nnunet_fbp.adaptation.measuring import measure
 from nnunet_fbp.adaptation.profile import Measurement
+from nnunet_fbp.predict.checks.organs import assess_organs
+from nnunet_fbp.predict.checks.verdict import judge
 from nnunet_fbp.predict.inputs import InputScan, LoadedModel
+from nnunet_fbp.predict.orientation.search import orient
 from nnunet_fbp.predict.prior import apply_prior
 from nnunet_fbp.predict.record import Record, assemble_record
 from nnunet_fbp.predict.scores.export import export_labels, export_probabilities, organ_volumes_ml
 from nnunet_fbp.predict.segment import segment
-from nnunet_fbp.predict.survey import Placement, place_model, survey_scan
+from nnunet_fbp.predict.survey import Placement, Survey, place_model, survey_scan
 from nnunet_fbp.preprocessing.geometry import Geometry
 
 
@@ -31,6 +34,16 @@ class Prediction:
     probabilities: Floats | None = None
     nifti_header: object = None
 
+    @property
+    def verdict(self) -> str:
+        """Either "ok", or "check" if a person should look at the result."""
+        return self.record["verdict"]
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why the verdict is "check", in plain words."""
+        return self.record["reasons"]
+
 
 def run_pipeline(read: Callable[[], InputScan], load: Callable[[], LoadedModel]) -> Prediction:
     """Label one scan. `writing.write_prediction` then turns the result into files.
@@ -42,37 +55,44 @@ def run_pipeline(read: Callable[[], InputScan], load: Callable[[], LoadedModel])
     seconds: dict[str, float] = {}
     with timing(seconds, "read"):
         scan = read()
-    model, notes, header = load(), scan.notes, scan.nifti_header
+    model, remarks, header = load(), scan.remarks, scan.nifti_header
     settings, configuration = model.settings, model.configuration
 
     # Of these two stages, the first step depends on the scan alone, and the second is done once for the model.
-    def survey(scan: InputScan) -> Placement:
+    def survey_and_place(scan: InputScan) -> tuple[Survey, Placement]:
         with timing(seconds, "survey"):
-            return place_model(survey_scan(scan, configuration.ct_channels[0]), model)
+            survey = survey_scan(scan, configuration.ct_channels[0], may_turn=settings.turn)
+            return survey, place_model(survey, model)
 
     with ThreadPoolExecutor(1) as beside:  # Most of the survey can use only one core.
-        surveyed = beside.submit(survey, scan)
+        surveyed = beside.submit(survey_and_place, scan)
         with timing(seconds, "adapt"):
             kernels = {n: measure(scan.channels[n]) for n in configuration.ct_channels if settings.adapt}
             scan, adaptations = _adapt(scan, kernels, model)
 
         # These stages are done once for each network.
         with timing(seconds, "resample"):
-            data, geometry = scan.preprocess(configuration)
-    placement = surveyed.result()
+            data, as_stated = scan.preprocess(configuration)
+    survey, placement = surveyed.result()
+    with timing(seconds, "orient"):
+        data, geometry, orientation = orient(scan, data, as_stated, survey, placement, model)
     del scan
     with timing(seconds, "segment"):
         segmentation = segment(data, geometry, placement.crop, model)
     del data
     with timing(seconds, "prior"):
-        reviewed = apply_prior(segmentation.scores, geometry, placement.prior if settings.prior else None)
+        prior = placement.prior if settings.prior else None
+        reviewed = apply_prior(segmentation.scores, geometry, prior, survey.position)
     with timing(seconds, "export"):
-        labels = export_labels(segmentation.scores, reviewed.labels, geometry, settings.organs)
+        labels = survey.stated.placed(export_labels(segmentation.scores, reviewed.labels, geometry, settings.organs))
         probabilities = export_probabilities(segmentation.scores, geometry) if settings.save_probabilities else None
         volumes_ml = organ_volumes_ml(labels, settings.organs)
+    with timing(seconds, "check"):
+        organs = assess_organs(reviewed, segmentation, geometry, survey, model)
+        verdict = judge(remarks, survey, placement, orientation, reviewed, organs, volumes_ml, model)
 
-    stages = notes, placement, adaptations, segmentation, reviewed, volumes_ml
-    return Prediction(labels, assemble_record(model, geometry.grid, *stages, seconds), geometry, probabilities, header)
+    stages = remarks, survey, placement, adaptations, orientation, segmentation, reviewed, verdict
+    return Prediction(labels, assemble_record(model, *stages, seconds), as_stated, probabilities, header)
 
 
 @contextmanager

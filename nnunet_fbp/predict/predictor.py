@@ -98,10 +98,11 @@ class Predictor:
         networks = (Network(partial(model.network, fold), shape, [fold.digest, *layers]) for fold in model.folds)
         engines = [load_engine(network, device, full_precision=settings.full_precision) for network in networks]
         ensemble = Ensemble(engines, model.folds[0].mirror_axes if settings.mirror else (), len(shape) == 3)
-        locate = organ_locator(model, self.options, settings.organs, self.atlases) if settings.crop else None
+        locate = organ_locator(model, self.options, settings.organs)
         return_freed_memory()  # Compiling leaves over 100 MB.
         about = self.reference, self.fingerprint, model.postprocessing is not None
-        return LoadedModel(configuration, settings, ensemble, self.atlases, locate, *about)
+        mirrors = model.folds[0].mirror_axes
+        return LoadedModel(configuration, settings, ensemble, self.atlases, locate, *about, learnt_mirrors=mirrors)
 
     @cached_property
     def fingerprint(self) -> str:

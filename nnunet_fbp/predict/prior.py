@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from atlas import Prior, Review
+from nnunet_fbp.predict.position.finding import Position
 from nnunet_fbp.predict.scores.accumulator import Scores
 from nnunet_fbp.predict.scores.block import LabelMap
 from nnunet_fbp.preprocessing.geometry import Geometry
@@ -14,17 +15,24 @@ _MOST_REVIEWS = 3  # A runner-up may be a stray too.
 
 @dataclass(frozen=True)
 class Reviewed:
-    """The labels on the network's grid, and what the prior changed, if it was applied."""
+    """The labels on the network's grid, and what the prior changed, if there is one."""
 
     labels: LabelMap
     review: Review | None = None
 
+    @property
+    def is_applied(self) -> bool:
+        """Whether there is a prior, and it was not skipped."""
+        return self.review is not None and not self.review.skip_reason
 
-def apply_prior(scores: Scores, geometry: Geometry, prior: Prior | None) -> Reviewed:
+
+def apply_prior(scores: Scores, geometry: Geometry, prior: Prior | None, position: Position) -> Reviewed:
     """Multiply the scores by the prior in place, and return their labels."""
     labels = scores.labels()
-    if prior is None or prior.skip_reason:
+    if prior is None:
         return Reviewed(labels)
+    if position.is_mirrored:  # The network may have named the sides by the anatomy, and rightly so.
+        return Reviewed(labels, Review(skip_reason="left and right may be swapped"))
     review, affine, before = Review(), geometry.upright_grid.affine, np.empty_like(labels)
     for _ in range(_MOST_REVIEWS):
         np.copyto(before, labels)

@@ -1,8 +1,9 @@
 """The record of what was measured and done for one scan. docs/formats.md describes each key."""
 
+from collections.abc import Iterator, Mapping
 from itertools import product
 from pathlib import Path
-from typing import NotRequired, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 import numpy as np
 
@@ -14,11 +15,13 @@ from nnunet_fbp._support.files import Json, read_json
 from nnunet_fbp.adaptation.decision import Adaptation
 from nnunet_fbp.kernel.fit import Fit
 from nnunet_fbp.kernel.measure import Kernel
+from nnunet_fbp.predict.checks.verdict import Verdict
 from nnunet_fbp.predict.inputs import LoadedModel
+from nnunet_fbp.predict.orientation.search import FoundOrientation
 from nnunet_fbp.predict.prior import Reviewed
 from nnunet_fbp.predict.segment import Segmentation
-from nnunet_fbp.predict.survey import Placement
-from nnunet_fbp.scans.grid import Grid
+from nnunet_fbp.predict.survey import Placement, Survey
+from nnunet_fbp.scans.scan import Remarks
 
 _FORMAT, _VERSION = "nnunet-fbp-record", 1
 _MOST_PIECES, _LEAST_PIECE_ML = 20, 0.1  # More or smaller ones would only clutter a report.
@@ -49,10 +52,14 @@ class Record(Origin):
 
     format: str
     version: int
+    verdict: str
+    reasons: list[str]
     flags: list[str]
     seconds: dict[str, float]
     fingerprint: str
     model_orientation: str
+    orientation_search: NotRequired[Json]
+    true_orientation: NotRequired[str]
     reference: Json | None
     typical_ml: dict[str, float]
     adaptation: Json
@@ -62,37 +69,41 @@ class Record(Origin):
     engine: str
     tiles: dict[str, float]
     prior: PriorEntry
-    volumes_ml: dict[str, float]
+    volumes_ml: dict[str, float | None]
+    organs: dict[str, Json]
     stock_postprocessing: NotRequired[str]
 
 
 def assemble_record(
     model: LoadedModel,
-    grid: Grid,
-    notes: tuple[str, ...],
+    remarks: Remarks,
+    survey: Survey,
     placement: Placement,
     adaptations: list[Adaptation],
+    orientation: FoundOrientation | None,
     segmentation: Segmentation,
     reviewed: Reviewed,
-    volumes_ml: dict[str, float],
+    verdict: Verdict,
     seconds: dict[str, float],
 ) -> Record:
-    """Return the record of a scan on `grid`, from what each stage returned."""
-    flags, to_patient = [*notes, *(text for found in adaptations for text in found.warnings)], grid.from_upright
+    """Return the record of a scan, from what each stage returned."""
+    flags, to_patient = [*remarks.notes, *(text for found in adaptations for text in found.warnings)], survey.to_patient
     prior = PriorEntry(applied=False, reason="the model has no atlas" if model.settings.prior else "it was turned off")
     if placement.prior and model.settings.prior:
         prior = prior_entry(placement.prior, reviewed.review, to_patient)
-        flags += reviewed.review.flags if reviewed.review else [f"the prior was skipped, as {prior['reason']}"]
+        flags += [] if reviewed.is_applied else [f"the prior was skipped, as {prior['reason']}"]
     entries = list(map(_adaptation_entry, adaptations))
     record = Record(
         format=_FORMAT,
         version=_VERSION,
+        verdict=verdict.word,
+        reasons=verdict.reasons,
         flags=flags,
         seconds=seconds,
         fingerprint=model.fingerprint,
-        model_orientation=model.configuration.orientation or "as stored",
+        model_orientation=orientation.code if orientation else model.configuration.orientation or "as stored",
         reference=model.reference.model_dump(mode="json") if model.reference else None,
-        typical_ml={organ.name: organ.typical_ml for atlas in model.atlases for organ in atlas.organs},
+        typical_ml=model.typical_ml,
         adaptation=entries[0] if entries else {"sigma_mm": 0.0, "filter": "none", "summary": "not asked for"},
         boxes={name: _box(box.corners_mm, to_patient, box.confidence) for name, box in placement.boxes.items()},
         regions={name: "; not found, so ".join(regions) for name, regions in segmentation.searched.items()},
@@ -104,8 +115,13 @@ def assemble_record(
             "step_size": model.settings.step_size,
         },
         prior=prior,
-        volumes_ml=volumes_ml,
+        volumes_ml=verdict.volumes_ml,
+        organs={name: {"quality": round(o.quality, 3), "is_cut": o.is_cut} for name, o in verdict.organs.items()},
     )
+    if orientation:
+        record["orientation_search"] = {"is_clear": orientation.is_clear, "evidence": orientation.evidence}
+    if survey.is_turned:
+        record["true_orientation"] = survey.grid.orientation
     if entries[1:]:
         record["adaptation_of_other_channels"] = entries[1:]
     if model.has_postprocessing:
@@ -117,7 +133,7 @@ def read_record(path: Path) -> Record | None:
     """Return a record, or None if there is no such file or it is something else, such as a scan's sidecar."""
     try:
         content = read_json(path)
-    except (FBPError, FileNotFoundError):
+    except (FBPError, OSError):
         return None
     if content.get("format") != _FORMAT:
         return None
@@ -126,11 +142,21 @@ def read_record(path: Path) -> Record | None:
     return cast(Record, content)
 
 
+def reasons_of(record: Mapping[str, Any]) -> list[str]:
+    """Return why a scan is to be checked. No one can vouch for a record without a verdict."""
+    return list(record.get("reasons", ["it was labelled by a version that made no checks"]))
+
+
+def records_in(folder: Path) -> Iterator[tuple[str, Record]]:
+    """Yield the name and the record of each case in a folder of results."""
+    return ((path.stem, record) for path in sorted(folder.glob("[!.]*.json")) if (record := read_record(path)))
+
+
 def prior_entry(prior: Prior, review: Review | None, to_patient: Matrix) -> PriorEntry:
     """Return the part of a record that tells what the prior did. `to_patient` maps the review's millimetres."""
     correlation = [round(registration.correlation, 3) for registration in prior.registrations]
-    if prior.skip_reason or review is None:
-        return PriorEntry(applied=False, correlation=correlation, reason=str(prior.skip_reason))
+    if review is None or review.skip_reason:
+        return PriorEntry(applied=False, correlation=correlation, reason=str(review and review.skip_reason))
     largest = sorted(review.removed, key=lambda piece: -piece[1])[:_MOST_PIECES]
     boxes = [(name, ml, _box(corners_mm, to_patient)) for name, ml, corners_mm in largest if ml >= _LEAST_PIECE_ML]
     return PriorEntry(

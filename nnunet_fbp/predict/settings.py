@@ -18,6 +18,8 @@ class Settings:
 
     Attributes:
         organs: The label values of each organ that is wanted.
+        turn: Whether a scan whose header misstates the patient's position is turned before it is labelled.
+        find_orientation: Whether orientations are tried, for a model that does not know its own.
         stock_tiles: Whether tiles lie where nnU-Net puts them, and not around the crop.
         full_precision: Whether the network computes as in nnU-Net, and all its logits are kept.
     """
@@ -27,6 +29,8 @@ class Settings:
     gaussian: bool
     prior: bool
     crop: bool
+    turn: bool
+    find_orientation: bool
     mirror: bool
     step_size: float
     stock_tiles: bool
@@ -74,6 +78,8 @@ class Options:
             gaussian=self.gaussian,
             prior=self.prior and not self.exact,
             crop=self.crop and not self.exact,
+            turn=not self.exact,
+            find_orientation=not self.exact,
             mirror=self.exact if self.tta is None else self.tta,
             step_size=step_size,
             stock_tiles=needs_stock_tiles and step_size <= STOCK_STEP,

@@ -6,7 +6,7 @@ from nnunet_fbp.predict.pipeline import Prediction, timing
 from nnunet_fbp.predict.record import Origin, Record
 from nnunet_fbp.preprocessing.properties import write_probabilities
 from nnunet_fbp.scans.cases import Case
-from nnunet_fbp.scans.outputs import ResultFiles
+from nnunet_fbp.scans.outputs import ResultFiles, stamp_of
 from nnunet_fbp.scans.volumes import write_volume
 
 
@@ -17,7 +17,7 @@ def write_prediction(
     record: Record = {**prediction.record, **origin}
     with timing(record["seconds"], "write"):
         files.record.unlink(missing_ok=True)
-        write_volume(prediction.labels, files.labels, prediction.nifti_header)
+        write_volume(prediction.labels, files.labels, prediction.nifti_header, stamp_of("predict", case.place))
         if files.probabilities and prediction.probabilities is not None:
             write_probabilities(prediction.probabilities, prediction.geometry, configuration, files.probabilities)
         if files.dicom_seg:

@@ -31,7 +31,6 @@ class Source(Protocol):
     @property
     def ending(self) -> str: ...
     def manifest(self) -> Json: ...
-    def orientation(self) -> str | None: ...
     def read(self) -> Scan: ...
 
 
@@ -54,6 +53,11 @@ class Case:
         return [path for source in self.sources for path in source.paths]
 
     @property
+    def place(self) -> Path:
+        """The first channel's file, or the folder of its DICOM files."""
+        return place_of(self.sources[0].manifest())
+
+    @property
     def is_dicom(self) -> bool:
         """Whether the scan is a DICOM series."""
         return not isinstance(self.sources[0], VolumeFile)
@@ -67,9 +71,14 @@ class Case:
             with naming(source):
                 scans.append(source.read())
                 check_channel(scans[-1].image, scans[0].image, is_ct=number in ct_channels)
-        for note in scans[0].notes:
+        for note in (*scans[0].remarks.notes, *scans[0].remarks.warnings):
             warn_once(self.name, note)
         return scans
+
+
+def place_of(manifest: Json) -> Path:
+    """Return the file or the folder of a source, from what a record says of it."""
+    return Path(manifest.get("file") or os.path.commonpath([Path(file).parent for file in manifest["files"]]))
 
 
 @lru_cache(maxsize=10_000)

@@ -67,11 +67,6 @@ class Grid:
             affine[_BODY_AXIS[letter], [axis, 3]] = (step, 0) if letter in "LPS" else (-step, step * (size - 1))
         return Grid.from_affine(affine, self.shape_zyx)
 
-    @property
-    def from_upright(self) -> NDArray[np.float64]:
-        """The 4×4 matrix from the millimetres of `upright` to the patient's."""
-        return np.asarray(self.affine @ np.linalg.inv(self.upright.affine))
-
     def in_lps(self, array_zyx: NDArray[Any]) -> tuple[NDArray[Any], list[float]]:
         """Return a view of an array on this grid turned to LPS, and its spacing as (z, y, x)."""
         axes, flips = reorientation(self.orientation, "LPS")
@@ -84,17 +79,18 @@ class Grid:
 
     def image(self, array_zyx: NDArray[Any]) -> sitk.Image:
         """Return a copy of an array as an image on this grid."""
-        return self._placed(sitk.GetImageFromArray(array_zyx, isVector=False))
+        return self.placed(sitk.GetImageFromArray(array_zyx, isVector=False))
 
     def blank(self, dtype: DTypeLike) -> tuple[sitk.Image, NDArray[Any]]:
         """Return an image of zeros, and its own voxels to be filled before it is used. This saves a scan-sized copy."""
         kind = sitk.GetImageFromArray(np.zeros((1, 1, 1), dtype)).GetPixelID()
-        image = self._placed(sitk.Image([int(size) for size in self.shape_zyx[::-1]], kind))
+        image = self.placed(sitk.Image([int(size) for size in self.shape_zyx[::-1]], kind))
         interface = sitk.GetArrayViewFromImage(image).__array_interface__
         writable = SimpleNamespace(owner=image, __array_interface__=interface | {"data": (interface["data"][0], False)})
         return image, np.asarray(writable)
 
-    def _placed(self, image: sitk.Image) -> sitk.Image:
+    def placed(self, image: sitk.Image) -> sitk.Image:
+        """Give an image this grid's geometry, and return it."""
         image.SetSpacing(self.spacing_mm)
         image.SetOrigin(self.origin_mm)
         image.SetDirection(self.direction)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp.scans.grid import Grid
-from nnunet_fbp.scans.scan import Scan, check_size
+from nnunet_fbp.scans.scan import Remarks, Scan, check_size
 
 GZIP_MAGIC = b"\x1f\x8b"
 _RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
@@ -46,13 +46,6 @@ def _read_header(file: IO[bytes]) -> Any:
     return kind(file.read(kind.sizeof_hdr), check=False)
 
 
-def read_nifti_grid(path: Path) -> Grid:
-    """Read a file's geometry alone."""
-    with _open(path) as file:
-        header = _read_header(file)
-    return _grid(header, header.get_data_shape()[2::-1])[0]
-
-
 def read_nifti(path: Path) -> Scan:
     """Read a file, compressed or not."""
     with _open(path) as file:
@@ -63,7 +56,7 @@ def read_nifti(path: Path) -> Scan:
             raise FBPError("its voxels are colours or complex numbers.")
         stored, (slope, intercept) = header.get_data_dtype(), header.get_slope_inter()
         is_scaled = slope is not None and (slope, intercept) != (1, 0)
-        grid, notes = _grid(header, shape[2::-1])
+        grid, remarks = _grid(header, shape[2::-1])
         image, voxels = grid.blank(np.float32 if is_scaled or stored.kind == "f" else stored.newbyteorder("="))
         file.seek(max(header.get_data_offset(), header.single_vox_offset))
         for plane in voxels:
@@ -75,10 +68,10 @@ def read_nifti(path: Path) -> Scan:
                 plane *= slope
                 plane += intercept
         file.read(1)  # Reaching the end makes gzip compare its checksum.
-    return Scan(image, notes, header)
+    return Scan(image, remarks, header, header["descrip"].item().decode("latin-1"))
 
 
-def _grid(header: Any, shape_zyx: tuple[int, ...]) -> tuple[Grid, tuple[str, ...]]:
+def _grid(header: Any, shape_zyx: tuple[int, ...]) -> tuple[Grid, Remarks]:
     unit = _UNIT_MM.get(int(header["xyzt_units"]) & 7, 1.0)
 
     def grid_of(affine: NDArray[np.float64]) -> Grid:
@@ -92,13 +85,14 @@ def _grid(header: Any, shape_zyx: tuple[int, ...]) -> tuple[Grid, tuple[str, ...
         grid = grid_of(header.get_sform())
         has_qform = header["qform_code"] > 0 and header["pixdim"][1:4].all()
         if has_qform and not grid.matches(grid_of(header.get_qform())):
-            return grid, ("the header's qform and sform disagree: the sform is used, as in the NIfTI standard",)
-        return grid, ()
+            note = "the header's qform and sform disagree: the sform is used, as in the NIfTI standard"
+            return grid, Remarks((note,))
+        return grid, Remarks()
     if header["qform_code"] > 0:
-        return grid_of(header.get_qform()), ()
+        return grid_of(header.get_qform()), Remarks()
     # Without either, ITK and so nnU-Net take the axes as LPS.
     grid = grid_of(_RAS_TO_LPS @ np.diag([*header["pixdim"][1:4], 1]))
-    return grid, ("the header gives no orientation: LPS is assumed, so check left and right",)
+    return grid, Remarks(warnings=("the header gives no orientation: LPS is assumed, so check left and right",))
 
 
 def ras_affine(grid: Grid) -> NDArray[np.float64]:
@@ -106,12 +100,13 @@ def ras_affine(grid: Grid) -> NDArray[np.float64]:
     return _RAS_TO_LPS @ grid.affine
 
 
-def write_nifti(image: sitk.Image, path: Path, like: Any = None) -> None:
+def write_nifti(image: sitk.Image, path: Path, like: Any = None, description: str = "") -> None:
     """Write an image, with the very geometry fields of the header `like`. Its free text is left behind."""
     array = sitk.GetArrayViewFromImage(image)
     header = nib.Nifti1Header() if like is None else type(like)()
     header.set_data_shape(array.shape[::-1])
     header.set_data_dtype(array.dtype)
+    header["descrip"] = description
     if like is None:
         header.set_qform(ras_affine(Grid.of(image)), "scanner")
         header.set_sform(ras_affine(Grid.of(image)), "scanner")

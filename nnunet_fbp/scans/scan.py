@@ -1,8 +1,8 @@
 """A scan in memory, and the checks that it is one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import SimpleITK as sitk
@@ -15,15 +15,34 @@ KERNEL_NAME_TAG = "0018|1210"
 _SPACING_MM, _LONGEST_MM = (0.05, 30.0), 8000  # Beyond these, the header's units are wrong.
 _LEAST_VOLUME = 0.5  # of the parallelepiped of the three unit directions
 _SAMPLES = 500_000
+_MOST_PADDING_VALUES = 20  # Padding is constant, but lung and skin that were shifted below air are not.
+_SOFT_TISSUE_HU, _LEAST_TISSUE = 150, 0.02
+
+
+class Gap(NamedTuple):
+    """A stretch without slices, between two places along an image's z index, that was interpolated."""
+
+    first: float
+    last: float
+    length_mm: float
+
+
+class Remarks(NamedTuple):
+    """What a reader has to say. `notes` need no action, whereas `warnings` and `gaps` are reasons to check a result."""
+
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    gaps: tuple[Gap, ...] = ()
 
 
 @dataclass(frozen=True)
 class Scan:
-    """An image as read, with what the user should know of the reading and the header to write results under."""
+    """An image as read, with the header to write results under."""
 
     image: sitk.Image
-    notes: tuple[str, ...] = ()
+    remarks: Remarks = field(default_factory=Remarks)
     nifti_header: Any = None
+    stamp: str = ""  # of the command that wrote the file
 
 
 def check_size(shape: tuple[int, ...]) -> None:
@@ -60,9 +79,15 @@ def check_hounsfield(image: sitk.Image) -> None:
     check_finite(image)
     array = sitk.GetArrayViewFromImage(image).ravel()
     values = array[:: array.size // _SAMPLES | 1]
+    is_varied_below_air = len(np.unique(values[values < PADDING_BELOW_HU].round())) > _MOST_PADDING_VALUES
     values = values[values > PADDING_BELOW_HU]
     if not values.size or values.min() == values.max():
         raise FBPError("it is blank.")
+    if is_varied_below_air and np.mean(np.abs(values) < _SOFT_TISSUE_HU) < _LEAST_TISSUE:
+        raise FBPError(
+            "its values are not Hounsfield units, as its tissue lies near -1000 and its air far below: "
+            "the intercept of -1024 seems to have been applied twice."
+        )
     low, median, high = np.percentile(values, [0.2, 50, 99.8])
     piled_at_floor = np.mean(values == values.min()) > 0.05
     is_soft_tissue_crop = low < -30 and -150 < median < 300 and high - low > 100 and not piled_at_floor

@@ -15,14 +15,14 @@ from isal import isal_zlib
 
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import Json, replacing
-from nnunet_fbp.scans.grid import orientation_of
-from nnunet_fbp.scans.nifti import is_nifti, read_nifti, read_nifti_grid, write_nifti
+from nnunet_fbp.scans.nifti import is_nifti, read_nifti, write_nifti
 from nnunet_fbp.scans.scan import Scan, check_size
 
 DEFAULT_ENDING = ".nii.gz"
 # A file's ending -> the ending of its results. A header apart from its voxels cannot be written whole.
 _ENDINGS = {".nii.gz": ".nii.gz", ".nii": ".nii", ".nrrd": ".nrrd", ".nhdr": ".nrrd", ".mha": ".mha", ".mhd": ".mha"}
 _ITK_READERS = {".nrrd": "NrrdImageIO", ".mha": "MetaImageIO"}
+_STAMP_KEY = "nnunet_fbp"
 _DAMAGE: tuple[type[Exception], ...] = (EOFError, OSError, RuntimeError, cast(type[Exception], isal_zlib.error))
 
 
@@ -79,17 +79,6 @@ class VolumeFile:
             cause = re.sub(r"\s+", " ", str(error).strip().splitlines()[-1])
             raise FBPError(f"the file is truncated, damaged or unreadable ({cause}).") from None
 
-    def orientation(self) -> str | None:
-        """Return the orientation from the header alone, or None if that cannot be read."""
-        try:
-            if self.ending not in _ITK_READERS:
-                return read_nifti_grid(self.path).orientation
-            with self._itk_reader() as reader:
-                size = reader.GetDimension()
-                return orientation_of(np.reshape(reader.GetDirection(), (size, size))[:3, :3].ravel())
-        except Exception:  # Reading the scan will name the fault.
-            return None
-
     @contextmanager
     def _itk_reader(self) -> Iterator[sitk.ImageFileReader]:
         with TemporaryDirectory() as folder:
@@ -106,20 +95,33 @@ class VolumeFile:
     def _read_with_itk(self) -> Scan:
         with self._itk_reader() as reader:
             image = reader.Execute()
+        stamp = image.GetMetaData(_STAMP_KEY) if image.HasMetaDataKey(_STAMP_KEY) else ""
         if image.GetDimension() == 4:
             image = image[:, :, :, 0]
-        return Scan(sitk.VectorIndexSelectionCast(image, 0) if "vector" in image.GetPixelIDTypeAsString() else image)
+        is_vector = "vector" in image.GetPixelIDTypeAsString()
+        return Scan(sitk.VectorIndexSelectionCast(image, 0) if is_vector else image, stamp=stamp)
 
 
-def write_volume(image: sitk.Image, path: Path, nifti_header: object = None) -> None:
+def sealed(stamp: str, image: sitk.Image) -> str:
+    """Return a stamp with a checksum of the voxels, since editors keep a header as they found it."""
+    checksum = 0
+    for plane in sitk.GetArrayViewFromImage(image):
+        checksum = isal_zlib.crc32(plane.astype(np.float32) if plane.dtype.kind == "f" else plane, checksum)
+    return f"{stamp}:{checksum:08x}"
+
+
+def write_volume(image: sitk.Image, path: Path, nifti_header: object = None, stamp: str = "") -> None:
     """Write an image whole, in the format of the path's ending and with the geometry of a scan's own header."""
     ending = ending_of(path)
     if ending not in _ENDINGS.values():
         raise FBPError(f"{path} must end in one of {', '.join(dict.fromkeys(_ENDINGS.values()))}.")
+    stamp = stamp and sealed(stamp, image)
     with replacing(path) as partial:
         if ending not in _ITK_READERS:
-            write_nifti(image, partial, nifti_header)
+            write_nifti(image, partial, nifti_header, stamp)
             return
+        if stamp:
+            image.SetMetaData(_STAMP_KEY, stamp)
         try:
             sitk.WriteImage(image, partial, useCompression=True, compressionLevel=1, imageIO=_ITK_READERS[ending])
             sitk.ReadImage(partial, imageIO=_ITK_READERS[ending])  # ITK does not notice a full disk.

@@ -12,7 +12,7 @@ from nnunet_fbp.adaptation.decision import Adaptation, decide
 from nnunet_fbp.adaptation.measuring import measure, measure_cases, measured_profile, names_profile
 from nnunet_fbp.adaptation.profile import Profile
 from nnunet_fbp.scans.cases import Case, find_cases
-from nnunet_fbp.scans.outputs import output_paths
+from nnunet_fbp.scans.outputs import Output, check_outputs, output_paths, stamp_of
 from nnunet_fbp.scans.volumes import write_volume
 
 
@@ -25,11 +25,15 @@ def adapt_files(
     gaussian: bool = False,
     series: Sequence[str] = (),
     air_voxels: int | None = None,
+    overwrite: bool = False,
 ) -> list[str]:
     """Adapt a file or folder into `output`, pooling the fit within each group. Return a line for each."""
     cases = find_cases(scans, series=series, exclude=output)
     references = [] if names_profile(reference) else find_cases(reference, exclude=output)
-    paths, unread = output_paths(cases, output, references), Failures()
+    paths, unread = output_paths(cases, output), Failures()
+    stamps = {case: stamp_of("adapt", case.place) for case in cases}
+    outputs = [Output.volume(paths[case], stamps[case], is_ct=True) for case in cases]
+    check_outputs(outputs, (path for case in cases + references for path in case.paths), overwrite=overwrite)
     measured = list(measure_cases(references, unread, air_voxels).values())
     unread.check()
     target = measured_profile(Profile.of(measured) if measured else reference, "The reference")
@@ -41,7 +45,7 @@ def adapt_files(
         [scan] = case.read()
         measurement = measurements.get(case) or measure(scan.image, air_voxels)
         decision = decide(measurement, target, cohort=cohort, gaussian=gaussian)
-        write_volume(decision.apply(scan.image), paths[case], scan.nifti_header)
+        write_volume(decision.apply(scan.image), paths[case], scan.nifti_header, stamps[case])
         return decision
 
     done = failures.each([case for case in cases if case.name not in failures], "Adapting", adapt_case)

@@ -14,18 +14,24 @@ from nnunet_fbp.model.dataset import Dataset
 from nnunet_fbp.model.labels import Labels
 from nnunet_fbp.predict.record import prior_entry
 from nnunet_fbp.scans.cases import Case, find_cases, read_labels
-from nnunet_fbp.scans.outputs import output_paths
+from nnunet_fbp.scans.outputs import Output, check_outputs, output_paths, stamp_of
 from nnunet_fbp.scans.volumes import write_volume
 
 
-def atlas_of_dataset(dataset: Path | str) -> Atlas:
-    """Build the atlas of an nnU-Net dataset, given as its folder, number or name."""
-    opened = Dataset.open(dataset)
-    return build_atlas(map(opened.read_ct, progress(opened.cases, "Reading")), opened.labels.by_name)
+def atlas_of_dataset(dataset: Dataset) -> Atlas:
+    """Build the atlas of an nnU-Net dataset."""
+    return build_atlas(map(dataset.read_ct, progress(dataset.cases, "Reading")), dataset.labels.by_name)
 
 
 def apply_atlas(
-    scans: Path, labels: Path, atlases: Sequence[Atlas], output: Path, failures: Failures, series: Sequence[str] = ()
+    scans: Path,
+    labels: Path,
+    atlases: Sequence[Atlas],
+    output: Path,
+    failures: Failures,
+    *,
+    series: Sequence[str] = (),
+    overwrite: bool = False,
 ) -> dict[str, Json]:
     """Pass finished label maps through the prior. They are matched to scans by name. Return what was done to each."""
     if not atlases:
@@ -37,7 +43,9 @@ def apply_atlas(
     if is_named := "labels" in (description := description_of(Run(labels))):
         for atlas in atlases:
             Labels.from_dataset(description).check_atlas(atlas, f"the dataset.json of {labels}")
-    paths = output_paths(label_cases, output, scan_cases)
+    paths, stamps = output_paths(label_cases, output), {c: stamp_of("atlas apply", c.place) for c in label_cases}
+    outputs = [Output.volume(paths[case], stamps[case]) for case in label_cases]
+    check_outputs(outputs, (path for case in label_cases + scan_cases for path in case.paths), overwrite=overwrite)
 
     def review(case: Case) -> Json:
         if case.name not in by_name:
@@ -47,7 +55,7 @@ def apply_atlas(
         prior = Prior.of(scan.image, atlases)
         prior = prior if is_named else prior.recognised(given.image)
         result, changes = prior.review(given.image)
-        write_volume(result, paths[case], given.nifti_header)
+        write_volume(result, paths[case], given.nifti_header, stamps[case])
         unknown = [
             f"label {organ.value} was left alone: no dataset.json names it, and it is not where {organ.name} is"
             for organ in atlases[0].organs

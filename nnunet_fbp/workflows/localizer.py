@@ -32,6 +32,7 @@ def train_localizer(
     model: Path | None = None,
     validation: Path | str | None = None,
     device: str | None = None,
+    stamp: str = "",
 ) -> Localizer:
     """Train a localizer into a file, a model folder or both. `validation` is more data, "none", or every fifth scan."""
     from localizer.training import Example, train
@@ -62,7 +63,7 @@ def train_localizer(
         examples, design, recipe, validation=held_out, checkpoint=checkpoint, device=str(chosen), bf16=bf16
     )
     if output:
-        write_bytes(localizer.to_bytes(), output)
+        write_bytes(localizer.to_bytes(stamp), output)
     if opened:
         store_localizer(localizer, opened)
     checkpoint.unlink()

@@ -8,6 +8,7 @@ from atlas import Atlas, AtlasError, Prior, Review, build_atlas
 from atlas.space import affine_of
 from nnunet_fbp.simulation.phantom import LABELS
 from tests.support.bodies import array, image, like, torso
+from tests.support.variants import VARIANTS, ball
 
 SCAN, TRUTH = torso(20)
 LEFT, RIGHT = LABELS["kidney_left"], LABELS["kidney_right"]
@@ -46,27 +47,84 @@ def test_an_anchored_organ_is_kept_whole_far_beyond_its_region(prior):
     assert np.array_equal(reviewed(prior, values)[0], values)
 
 
-def test_swapped_sides_are_relabelled_even_when_joined(prior):
+def test_two_organs_that_have_each_others_names_are_swapped_and_marked(prior):
     truth = array(TRUTH)
-    truth[60, 46, 34:62] = np.where(np.arange(34, 62) < 48, LABELS["lung_right"], LABELS["lung_left"])
-    values = np.select(
-        [truth == LEFT, truth == RIGHT, truth == LABELS["lung_right"]], np.uint8([RIGHT, LEFT, 1]), truth
-    ).astype(np.uint8)
-    result, review = reviewed(prior, values)
-    assert np.count_nonzero(result != truth) < 5
+    result, review = reviewed(prior, np.uint8([0, 1, 2, 3, 4, RIGHT, LEFT])[truth])
+    assert np.array_equal(result, truth)
     assert not review.removed_ml
+    assert review.flags == ["kidney_left and kidney_right lay in each other's place, and their names were swapped"]
 
 
-def test_a_transplant_is_kept_and_flagged_only_if_confident_and_alone(prior):
+def test_a_piece_in_its_partners_place_goes_to_the_partner(prior):
     truth = array(TRUTH)
-    graft = np.roll(truth == LEFT, (44, -16, -10), (0, 1, 2)) & (truth == 0)
-    values = np.where(graft, LEFT, truth * (truth != LEFT)).astype(np.uint8)
+    values = truth.copy()
+    values[truth == RIGHT] = LEFT
+    values[58:61, 45:48, 32:35] = LABELS["lung_left"]
+    assert np.array_equal(reviewed(prior, values)[0], truth)
+
+
+def with_labels(change, extra, count=8):
+    """An atlas of phantoms whose labels were changed."""
+    phantoms = enumerate(map(torso, range(count)))
+    cases = [(scan, like(change(array(labels), seed), labels)) for seed, (scan, labels) in phantoms]
+    return build_atlas(cases, LABELS | extra)
+
+
+@pytest.mark.parametrize("border", [26, 32, 44, 52])
+def test_the_boundary_between_lobes_that_touch_is_never_moved(border):
+    def lobes(values, border):
+        values[:, :, border:][values[:, :, border:] == LABELS["liver"]] = 7
+        return values
+
+    names = {name: value for name, value in LABELS.items() if name != "liver"} | {"lobe_right": 3, "lobe_left": 7}
+    atlas = build_atlas(
+        [(scan, like(lobes(array(labels), 38), labels)) for scan, labels in map(torso, range(4))], names
+    )
+    assert {organ.partner for organ in atlas.steady} >= {3, 7}
+    values = lobes(array(TRUTH), border)
+    assert np.array_equal(reviewed(Prior.of(SCAN, [atlas]), values)[0], values)
+
+
+def with_tumours(values, seed, count=1):
+    rng, liver = np.random.default_rng(seed), np.argwhere(values == LABELS["liver"])
+    for centre in rng.choice(liver, count):
+        values[ball(centre, rng.uniform(8, 22))] = 7
+    return values
+
+
+def test_tumours_get_no_limit_whatever_their_name_and_in_atlases_that_gave_them_one(monkeypatch):
+    assert with_labels(with_tumours, {"class 7": 7}, 12).unlimited == {"class 7": 7}
+    monkeypatch.setattr("atlas.building.is_steady", lambda *_: True)
+    monkeypatch.setattr("atlas.building._MOST_SPREAD", np.inf)
+    monkeypatch.setattr("atlas.building._LEAST_PRESENCE", 0)
+    monkeypatch.setattr("atlas.building._LEAST_CONTAINMENT", 0)
+    stored = Atlas.from_bytes(with_labels(with_tumours, {"class 7": 7}, 12).to_bytes())
+    assert {organ.value for organ in stored.organs} - {organ.value for organ in stored.steady} == {7}
+    values = with_tumours(array(TRUTH), 99, count=6)
+    assert np.array_equal(reviewed(Prior.of(SCAN, [stored]), values)[0], values)
+
+
+@pytest.mark.parametrize(("variant", "organ"), [(name, organ) for name, (_, organ) in VARIANTS.items() if organ])
+def test_variants_are_kept_and_marked(prior, variant, organ):
+    values = VARIANTS[variant][0](array(TRUTH))
     result, review = reviewed(prior, values)
     assert np.array_equal(result, values)
-    assert "kidney_left" in review.flags[0]
-    assert np.array_equal(reviewed(prior, np.where(graft, LEFT, truth).astype(np.uint8))[0], truth)
-    prior.review_array(values, affine_of(TRUTH), Review(), confidence=lambda _: 0.6)
-    assert not (values == LEFT).any()
+    assert any(flag.startswith(organ) for flag in review.flags)
+
+
+def test_nothing_is_changed_if_the_organs_contradict_the_registration(prior):
+    values = array(TRUTH)[::-1].copy()
+    values[2:4, 44:48, 44:48] = LABELS["spleen"]
+    result, review = reviewed(prior, values)
+    assert np.array_equal(result, values)
+    assert "do not lie where" in review.skip_reason
+
+
+def test_a_graft_that_the_network_doubts_is_a_stray(prior):
+    values = VARIANTS["graft beside small kidneys"][0](array(TRUTH))
+    expected = np.count_nonzero(values) - np.count_nonzero(array(TRUTH) == LEFT)
+    prior.review_array(values, affine_of(TRUTH), Review(), lambda p: 0.6 if p.value == LEFT and p.volume_ml > 80 else 1)
+    assert np.count_nonzero(values) == expected
 
 
 def test_a_skipped_prior_changes_nothing(atlas):
@@ -81,7 +139,7 @@ def test_lesions_get_no_limit_and_short_scans_do_not_thin_the_frequency():
         scan, labels = torso(seed)
         values, z, x = array(labels), 4 + 8 * seed, 30 + 30 * (seed % 2)
         values[z : z + 3, 46:49, x : x + 3] = 9
-        values[4:7, 46:49, 28:31] = values[4:7, 46:49, 65:68] = 10
+        values[2:10, 42:52, 24:33] = values[2:10, 42:52, 63:72] = 10
         part = slice(None) if seed < 4 else slice(38, None)
         cases.append((scan[:, :, part], like(values, labels)[:, :, part]))
     atlas = build_atlas(cases, LABELS | {"lesion": 9, "hips": 10})

@@ -1,63 +1,30 @@
-"""The pipeline around a network that is right by construction, so that every error is the pipeline's."""
+"""The crop and the prior, around a network that is right by construction."""
 
-from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
 from scipy import ndimage
 
-from localizer import OrganBox
+from localizer import Localizer, OrganBox
 from localizer.boxes import boxes_of_labels
 from nnunet_fbp import FBPError, Predictor
 from nnunet_fbp._support.files import write_bytes
-from nnunet_fbp.model.folder import Model
 from nnunet_fbp.model.labels import Labels
-from nnunet_fbp.predict.engines.ensemble import Ensemble
-from nnunet_fbp.predict.engines.loading import Engine
-from nnunet_fbp.predict.inputs import InputScan, LoadedModel
-from nnunet_fbp.predict.locating import box_name
-from nnunet_fbp.predict.pipeline import run_pipeline
-from nnunet_fbp.predict.settings import Options
-from nnunet_fbp.preprocessing.geometry import Geometry
+from nnunet_fbp.predict.anatomy import box_name
+from nnunet_fbp.predict.locating import compiled
 from nnunet_fbp.simulation.phantom import LABELS
 from tests.support.bodies import array, like, torso
 from tests.support.models import stock_model
+from tests.support.oracle import SCAN, TRUTH, run
+from tests.support.variants import VARIANTS, ball
 
-SCAN, TRUTH = torso(20)
 BOXES = boxes_of_labels(TRUTH, {name: (value,) for name, value in LABELS.items() if value})
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return stock_model(tmp_path_factory.mktemp("model"), spacing=(6.0, 5.0, 5.0), labels=LABELS)
-
-
-def run(model, wanted=None, runner_up=None, boxes=None, atlases=(), labels=None, **options):
-    """Predict with a network that reads its first and second choice off its input."""
-    configuration, seen = Model.open(model).configuration, []
-    configuration = replace(configuration, labels=labels or configuration.labels)
-
-    def oracle(tile):
-        seen.append(tile[2, 0, 0, 0])
-        members = configuration.labels.members
-        return np.array([8.0 * np.isin(tile[0], m) + 2.0 * np.isin(tile[1], m) - 4 for m in members], np.float32)
-
-    wanted = array(TRUTH) if wanted is None else wanted
-    data = np.array(
-        [wanted, 0 * wanted if runner_up is None else runner_up, np.arange(wanted.size).reshape(wanted.shape)],
-        np.float32,
-    )
-
-    class Given(InputScan):
-        def preprocess(self, configuration):
-            return data, Geometry.of(self.channels, configuration)
-
-    settings, ensemble = Options(**{"step_size": 0.75} | options).resolve(configuration), Ensemble([Engine("", oracle)])
-    loaded = LoadedModel(configuration, settings, ensemble, atlases, None if boxes is None else lambda _: boxes)
-    prediction = run_pipeline(lambda: Given([SCAN]), lambda: loaded)
-    record = prediction.record
-    assert len(set(seen)) == len(seen) == record["tiles"]["computed"]
-    return array(prediction.labels), record
 
 
 def test_each_kind_of_region_saves_tiles_and_costs_nothing(model, atlas):
@@ -95,7 +62,7 @@ def test_a_transplant_far_from_its_box_and_its_usual_place_is_found_and_flagged(
     labels, record = run(model, wanted, boxes=BOXES, atlases=[atlas], organs=("kidney_left",))
     assert np.array_equal(labels > 0, wanted == LABELS["kidney_left"])
     assert record["regions"]["kidney_left"].endswith("not found, so the whole body")
-    assert "only one" in record["flags"][0]
+    assert "kidney_left has" in record["reasons"][-1]
 
 
 def test_a_network_with_instance_norm_keeps_nnunets_tiles_but_skips_the_air(tmp_path):
@@ -115,8 +82,7 @@ def test_asking_for_one_organ_computes_few_tiles(model):
 
 def test_a_stray_yields_to_the_runner_up_and_a_swap_is_relabelled(model, atlas):
     truth, wanted, runner_up = array(TRUTH), array(TRUTH), np.zeros_like(array(TRUTH))
-    stray = truth == LABELS["lung_right"]
-    stray[:64] = False
+    stray = ball((60, 47, 34), 15)
     wanted[stray], runner_up[stray] = LABELS["spleen"], LABELS["lung_right"]
     wanted[truth == LABELS["kidney_left"]] = LABELS["kidney_right"]
     labels, record = run(model, wanted, runner_up, atlases=[atlas, atlas])
@@ -140,7 +106,7 @@ def test_the_prior_works_on_regions(model, atlas):
 
 def test_a_stock_model_takes_an_atlas_and_a_table_of_boxes_but_only_ones_that_fit(model, atlas, tmp_path):
     write_bytes(atlas.to_bytes(), tmp_path / "atlas.npz")
-    assert Predictor(model, atlas=tmp_path / "atlas.npz", step_size=1).run(SCAN).record["prior"]["applied"]
+    assert Predictor(model, atlas=tmp_path / "atlas.npz", step_size=1).run(SCAN).record["prior"]["correlation"][0] > 0.9
     other = stock_model(tmp_path / "other", spacing=(6.0, 5.0, 5.0))
     with pytest.raises(FBPError, match="lung_left in the atlas but first in the model"):
         Predictor(other, atlas=tmp_path / "atlas.npz")
@@ -155,3 +121,35 @@ def test_labels_find_boxes_by_their_words():
     assert [
         box_name(label, names) for label in ("Left Kidney", "kidney-L", "urinary_bladder", "liver_tumor", "kidney")
     ] == [*("kidney_left", "kidney_left", "bladder", None, None)]
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_defaults_keep_all_that_the_plain_network_got_right(model, atlas, seed):
+    """The body's size, the part of it in view, its variant, its lesions and the boxes' source are drawn at random."""
+    rng, (variant, _) = np.random.default_rng(seed), list(VARIANTS.values())[seed % len(VARIANTS)]
+    scale = rng.choice([1, 1, rng.uniform(0.35, 0.8), rng.uniform(0.8, 1.25)])
+    scan, labels = torso(100 + seed, spacing_mm=tuple(scale * np.array([5.0, 5.0, 6.0])))
+    wanted, has_lesions = variant(array(labels)), rng.random() < 0.4
+    for centre in rng.choice(np.argwhere(wanted), rng.integers(1, 6) * has_lesions):
+        wanted[ball(centre, rng.uniform(5, 20))] = 7
+    length = rng.choice([72, rng.integers(4, 16), rng.integers(16, 72)])
+    part = slice(first := int(rng.choice([72 - length, rng.integers(73 - length)])), first + int(length))
+    scan, wanted = scan[:, :, part], wanted[part]
+    names = Labels.from_dataset({"labels": LABELS | ({"tumour": 7} if has_lesions else {})})
+    boxes = [None, shipped_boxes(), boxes_of_labels(like(array(labels)[part], scan), names.organs)][rng.integers(3)]
+    assert np.array_equal(run(model, wanted, boxes=boxes, atlases=[atlas], labels=names, scan=scan)[0], wanted)
+
+
+@cache
+def shipped_boxes():
+    locate = compiled(Localizer.load())
+    return lambda scan: {name: box for name, box in locate(scan).items() if name in LABELS}
+
+
+@pytest.mark.parametrize("variant", [name for name, (_, organ) in VARIANTS.items() if organ])
+def test_a_variant_is_found_and_marked_when_only_its_organ_is_asked_for(model, atlas, variant):
+    change, organ = VARIANTS[variant]
+    wanted = change(array(TRUTH))
+    labels, record = run(model, wanted, boxes=BOXES, atlases=[atlas], organs=(organ,))
+    assert np.array_equal(labels > 0, wanted == LABELS[organ])
+    assert any(reason.startswith(organ) for reason in record["reasons"])

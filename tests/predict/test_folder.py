@@ -157,6 +157,7 @@ def test_parts_share_the_cases_out_and_keep_their_own_tables(model, cohort, tmp_
     command = ["nnUNetv2_predict_fbp", *arguments(model, scans, tmp_path, "-num_parts", 2, "-part_id")]
     assert [process.wait(120) for process in [subprocess.Popen([*command, part]) for part in "01"]] == [0, 0]
     assert results(tmp_path) == expected
+    assert [row["status"] for row in table(tmp_path / "summary.csv").values()] == ["done"] * COUNT
     assert list(table(tmp_path / "summary_part_1_of_2.csv")) == [f"case{i:02}" for i in range(1, COUNT, 2)]
 
 
@@ -172,14 +173,6 @@ def test_nothing_of_the_users_is_overwritten(model, tmp_path, capsys, victim):
         or f"overwrite {tmp_path / victim}" in error
     )
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
-def test_mixed_orientations_need_the_flag_when_the_model_does_not_know_its_own(model, tmp_path, capsys):
-    write_volume(small_scan(), tmp_path / "in/a.nii.gz")
-    write_volume(sitk.DICOMOrient(small_scan(), "RAS"), tmp_path / "in/b.nrrd")
-    assert main(arguments(model, tmp_path / "in", tmp_path / "out")) == 1
-    assert "--model-orientation" in capsys.readouterr().err
-    assert main(arguments(model, tmp_path / "in", tmp_path / "out", "--model-orientation", "LPS")) == 0
 
 
 def test_every_flag_of_nnunet_is_taken(model, tmp_path):

@@ -55,3 +55,11 @@ def scanned(kernel, seed=0, photons=3e4, pixel_mm=0.9, thickness_mm=3.0, **proto
 def rmse(a, b):
     inside = array(b) > -500
     return float(np.sqrt(np.mean((array(a).astype(float) - array(b))[inside] ** 2)))
+
+
+def thighs():
+    """Two legs of muscle, fat and bone, on the grid of `torso`."""
+    y, x = np.ogrid[-48:48, -48:48]
+    radius = np.hypot(y, abs(x) - 18)
+    plane = np.select([radius < 1.5, radius < 3, radius < 13, radius < 16], [40, 900, 50, -100], -1000)
+    return image(np.repeat(plane[None], 72, 0).astype(np.int16), (5.0, 5.0, 6.0))

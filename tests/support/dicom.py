@@ -1,6 +1,7 @@
 """DICOM series of a scene that is known at every point."""
 
 import numpy as np
+import SimpleITK as sitk
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, generate_uid
 
@@ -30,7 +31,7 @@ def error_hu(image, values, offset=0):
     return np.abs(values - offset - scene(points))[np.hypot(points[..., 0], points[..., 1]) < 20].max()
 
 
-def write_series(folder, heights_mm, cosines=AXIAL, *, prefix="", offset_hu=0, first_instance=1, **tags):
+def write_series(folder, heights_mm, cosines=AXIAL, *, prefix="", offset_hu=0, first_instance=1, pixels=None, **tags):
     folder.mkdir(parents=True, exist_ok=True)
     row, column = np.reshape(cosines, (2, 3)) * PIXEL_MM
     series = generate_uid()
@@ -63,6 +64,15 @@ def write_series(folder, heights_mm, cosines=AXIAL, *, prefix="", offset_hu=0, f
             | tags
         )
         stored = np.rint(hu + offset_hu * (hu > -1000) + 1024).astype(np.uint16)
-        file.set_pixel_data(stored, "MONOCHROME2", 16, generate_instance_uid=False)
+        file.set_pixel_data(stored if pixels is None else pixels, "MONOCHROME2", 16, generate_instance_uid=False)
         file.save_as(folder / f"{prefix}{number * 7919 % 1000}", enforce_file_format=True)
     return folder
+
+
+def write_slices(folder, scan, numbers):
+    """Write some slices of an axial image in LPS."""
+    for number in numbers:
+        pixels = (sitk.GetArrayViewFromImage(scan)[number] + 1024).astype(np.uint16)
+        place = list(scan.TransformIndexToPhysicalPoint((0, 0, int(number))))
+        tags = {"PixelSpacing": list(scan.GetSpacing()[1::-1]), "ImagePositionPatient": place}
+        write_series(folder, [0], first_instance=int(number), pixels=pixels, SeriesInstanceUID=FRAME, **tags)

@@ -11,11 +11,12 @@ from nnunet_fbp.adaptation.decision import decide
 from nnunet_fbp.adaptation.measuring import measure
 from nnunet_fbp.adaptation.profile import Measurement, Profile
 from nnunet_fbp.evaluation.pictures import colour_of
+from nnunet_fbp.evaluation.report.notes import record_notes
 from nnunet_fbp.evaluation.report.thumbnails import Planes
-from nnunet_fbp.evaluation.report.warnings import record_warnings
 from nnunet_fbp.evaluation.runs import Run
 from nnunet_fbp.kernel.fit import Fit
 from nnunet_fbp.kernel.measure import Kernel, NoKernel
+from nnunet_fbp.predict.record import reasons_of
 from nnunet_fbp.predict.scores.export import label_counts
 from nnunet_fbp.scans.grid import Grid
 
@@ -37,10 +38,14 @@ class Layer:
 
 @dataclass
 class Card:
-    """A scan with a layer for each method. One that failed has only its warnings."""
+    """A scan with a layer for each method. One that failed has only its warnings.
+
+    `warnings` are the reasons of the verdict, or of a failure. `notes` need no action.
+    """
 
     name: str
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     layers: dict[str, Layer] = field(default_factory=dict)
     shape: tuple[int, int] = (0, 0)
     picture: str | None = None
@@ -69,12 +74,13 @@ def make_card(
     layers = {method: _layer(maps[method], run.record(name), planes, names) for method, run in runs.items()}
     card = Card(name, layers=layers, shape=planes.shape)
     records = [layer.record for layer in layers.values()]
-    warnings = [warning for record in records for warning in record_warnings(record)]
+    notes = [note for record in records for note in record_notes(record)]
+    for method, layer in layers.items():
+        reasons = reasons_of(layer.record) if layer.record else [] if layer.volumes_ml else ["nothing was labelled"]
+        card.warnings += [f"{method}: " * (len(layers) > 1) + reason for reason in reasons]
     if true_labels is not None:
         values = names or range(1, int(sitk.GetArrayViewFromImage(true_labels).max()) + 1)
         card.truth = planes.overlay(true_labels, dict.fromkeys(values, _WHITE), filled=False)
-    if not any(layer.volumes_ml for layer in layers.values()):
-        warnings.append("nothing was labelled")
     adapted = next((record["adaptation"] for record in records if "kernel" in record.get("adaptation", {})), None)
     card.picture = None if scan is None else planes.greys(scan)
     if scan is not None and not (adapted and adapted["kernel"]):
@@ -87,10 +93,10 @@ def make_card(
         if isinstance(card.measurement.kernel, Kernel):
             card.sigma_mm = decision.fit.fitted.sigma_mm if isinstance(decision.fit, Fit) else 0.0
         if decision.filter and not adapted:
-            warnings.append(f"its kernel differs from the model's by σ = {card.sigma_mm:.2f} mm: predict with --adapt")
+            notes.append(f"its kernel differs from the model's by σ = {card.sigma_mm:.2f} mm: predict with --adapt")
     if card.measurement and isinstance(card.measurement.kernel, NoKernel) and not adapted:
-        warnings.append(f"no kernel could be measured, as {card.measurement.kernel.reason}")
-    card.warnings = list(dict.fromkeys(warnings))
+        notes.append(f"no kernel could be measured, as {card.measurement.kernel.reason}")
+    card.notes = list(dict.fromkeys(notes))
     return card
 
 

@@ -16,14 +16,15 @@ from nnunet_fbp.adaptation.profile import Profile
 from nnunet_fbp.evaluation.kernel_pictures import cohort_picture
 from nnunet_fbp.evaluation.pictures import colour_of
 from nnunet_fbp.evaluation.report.cards import Card, make_card
-from nnunet_fbp.evaluation.report.warnings import outlying_volumes
+from nnunet_fbp.evaluation.report.file import report_output
+from nnunet_fbp.evaluation.report.notes import outlying_volumes
 from nnunet_fbp.evaluation.runs import Run, description_of
 from nnunet_fbp.evaluation.scoring import FILE_NAME, Evaluation
 from nnunet_fbp.model.dataset import Dataset
 from nnunet_fbp.model.labels import Labels
 from nnunet_fbp.predict.summary import read_failures
 from nnunet_fbp.scans.cases import Case, find_cases
-from nnunet_fbp.scans.outputs import check_ending
+from nnunet_fbp.scans.outputs import check_outputs, stamp_of
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,12 @@ _MOST_SCANS_IN_MEMORY = 4
 
 
 def report(
-    folder: Path | str, output: Path | str | None = None, *, scans: Path | str | None = None, series: Sequence[str] = ()
+    folder: Path | str,
+    output: Path | str | None = None,
+    *,
+    scans: Path | str | None = None,
+    series: Sequence[str] = (),
+    overwrite: bool = False,
 ) -> Path:
     """Write one HTML file that shows a folder of predictions, or the tables of `evaluate`.
 
@@ -40,20 +46,21 @@ def report(
         output: By default, report.html in that folder.
         scans: Where the scans are, if they have moved or the predictions have no records.
         series: Keeps only DICOM series that match one of these.
+        overwrite: Replaces a file that is not an earlier report of this folder.
 
     Returns:
         The file's path. It holds pictures of the patients, and needs no network.
 
     Raises:
-        FBPError: If the folder holds no label map, or `output` does not end in .html.
+        FBPError: If the folder holds no label map, or `output` does not end in .html or is someone's file.
 
     Example:
         >>> report("labels", scans="scans").name
         'report.html'
     """
     folder = Path(folder)
-    output = Path(output or Run(folder).folder / "report.html")
-    check_ending(output, ".html", ".htm")
+    target = report_output(folder, Path(output) if output else None)
+    check_outputs([target], overwrite=overwrite)
     evaluation = Evaluation.load(folder) if (folder / FILE_NAME).is_file() else None
     truth = Run(evaluation.labels) if evaluation else None
     runs = {name: Run(path) for name, path in (evaluation.methods if evaluation else {"": folder}).items()}
@@ -76,15 +83,15 @@ def report(
             return card
         if isinstance(bare := attempt(lambda: drawn(None)), Failure):
             return Card(name, [f"it cannot be shown: {bare.message}"])
-        return replace(bare, warnings=[*bare.warnings, f"the scan is not shown: {card.message}"])
+        return replace(bare, notes=[*bare.notes, f"the scan is not shown: {card.message}"])
 
     cards = list(progress(thread_imap(card_of, names, limit=_MOST_SCANS_IN_MEMORY), "Drawing", len(names)))
     _add_cohort_results(cards, runs, evaluation)
     cards += [Card(name, [f"failed: {reason}"]) for name, reason in failed.items()]
-    cards.sort(key=lambda card: (bool(card.layers), -len(card.warnings), card.worst_dice, card.name))
-    page = _page(folder.resolve().name, cards, list(runs), by_name, reference, evaluation)
-    write_bytes(page.encode(errors="replace"), output)
-    return output
+    cards.sort(key=lambda card: (bool(card.layers), -len(card.warnings), card.worst_dice, -len(card.notes), card.name))
+    page = _page(folder, cards, list(runs), by_name, reference, evaluation)
+    write_bytes(page.encode(errors="replace"), target.path)
+    return target.path
 
 
 def _scan_cases(runs: list[Run], description: Json, scans: Path | str | None, series: Sequence[str]) -> dict[str, Case]:
@@ -102,19 +109,19 @@ def _scan_cases(runs: list[Run], description: Json, scans: Path | str | None, se
 
 def _add_cohort_results(cards: list[Card], runs: dict[str, Run], evaluation: Evaluation | None) -> None:
     shown = {card.name: card for card in cards if card.layers}
-    for method, run in runs.items():
+    for method in runs:
         layers = {name: card.layers[method] for name, card in shown.items()}
         volumes = {name: {o: layer.volumes_ml[o] for o in sorted(layer.whole)} for name, layer in layers.items()}
         prefix = f"{method}: " * (len(runs) > 1)
-        for name, warning in outlying_volumes(volumes, run.first_record.get("typical_ml", {})):
-            shown[name].warnings.append(prefix + warning)
+        for name, note in outlying_volumes(volumes):
+            shown[name].notes.append(prefix + note)
         for organ, scores in evaluation.by_organ("dice", method).items() if evaluation else ():
             for name in scores.keys() & layers.keys():
                 layers[name].dice[organ] = scores[name]
 
 
 def _page(
-    title: str,
+    folder: Path,
     cards: list[Card],
     methods: list[str],
     labels: dict[str, int],
@@ -132,7 +139,8 @@ def _page(
         lstrip_blocks=True,
     )
     return environment.get_template("page.html").render(
-        title=title,
+        title=folder.resolve().name,
+        stamp=stamp_of("report", folder),
         cards=cards,
         methods=methods,
         labels=labels or {name: int(name.split()[-1]) for name in sorted(set(found))},

@@ -1,6 +1,7 @@
 """FBPTrainer: nnU-Net's training on FBPPlanner's data, fit for a CPU."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -199,7 +200,9 @@ class FBPTrainer(nnUNetTrainer):
         engine = load_engine(Network(build, (configuration.input_count, *configuration.patch_size)), str(self.device))
         stored = self.my_init_kwargs.get(ATLAS_KEY)
         atlases = [] if stored is None else [Atlas.from_bytes(stored.cpu().numpy().tobytes())]
-        return LoadedModel(configuration, options.resolve(configuration), Ensemble([engine]), atlases)
+        # The data are preprocessed already, in the orientation that the network was trained on.
+        settings = replace(options.resolve(configuration), turn=False, find_orientation=False)
+        return LoadedModel(configuration, settings, Ensemble([engine]), atlases)
 
     def save_checkpoint(self, filename: str) -> None:
         """Write a checkpoint whole, so that a run that is killed can always continue."""

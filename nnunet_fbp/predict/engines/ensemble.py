@@ -18,6 +18,7 @@ class Output:
 
     values: Stored
     head: Head | None = None
+    fold_samples: Sequence[Floats] = ()  # each fold's own logits at some voxels, if there are several folds
 
     def logits(self, box: Box) -> Floats:
         """Return a new array of the logits in a box."""
@@ -33,12 +34,14 @@ class Ensemble:
     mirror_axes: tuple[int, ...] = ()
     is_2d: bool = False
 
-    def __call__(self, tile: Floats) -> Output:
+    def __call__(self, tile: Floats, sample: Box | None = None) -> Output:
         if len(self.engines) == 1:
             return self._mirrored(self.engines[0], tile)
         total: Floats | None = None
+        samples = []
         for engine in self.engines:
             output = self._mirrored(engine, tile)
+            samples += [output.logits(sample)] if sample else []
             for z in range(tile.shape[1]):
                 plane = output.logits((slice(z, z + 1),))[:, 0] / np.float32(len(self.engines))
                 if total is None:
@@ -47,7 +50,7 @@ class Ensemble:
             if engine.workers == 1:  # Only one fold's large tile is held at a time.
                 engine.release()
         assert total is not None
-        return Output(total)
+        return Output(total, fold_samples=samples)
 
     def _mirrored(self, engine: Engine, tile: Floats) -> Output:
         """Return one fold's mean. A head is linear, so its features may be averaged in place of its logits."""

@@ -13,6 +13,7 @@ from nnunet_fbp.predict.scores.compression import Compression, SparseScores
 from nnunet_fbp.preprocessing.boxes import Box, blocks, overlap, shape_of, whole, within
 
 _BLOCK = (32, 32, 32)
+_MOST_SAMPLES = 500  # voxels, which give a mean probability to within 0.005
 
 Key = tuple[int, ...]  # a block's first voxel
 
@@ -94,8 +95,21 @@ class Scores:
 
     def confidence(self, box: Box, mask: NDArray[np.bool_], value: int) -> float:
         """Return a label's mean probability in a mask."""
-        scores = self.read(box, range(len(self.compression.labels.values)))[:, mask]
-        return float(self.compression.probabilities(scores)[self.compression.labels.values.index(value)].mean())
+        voxels = np.argwhere(mask[::2, ::2, ::2]) * 2 if mask.size > _MOST_SAMPLES * 8 else np.argwhere(mask)
+        voxels = voxels if len(voxels) else np.argwhere(mask)
+        voxels = voxels[:: len(voxels) // _MOST_SAMPLES + 1] + [side.start for side in box]
+        return float(self.probabilities_at(voxels)[self.compression.labels.values.index(value)].mean())
+
+    def probabilities_at(self, voxels: NDArray[np.intp]) -> Floats:
+        """Return each head's probability at some voxels, which are rows of (z, y, x)."""
+        scores = np.empty((len(self.compression.labels.values), len(voxels)), np.float32)
+        corners = voxels // _BLOCK * _BLOCK
+        numbers = np.ravel_multi_index(corners.T, self.shape)
+        order = np.argsort(numbers, kind="stable")
+        for own in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(voxels) else ():
+            corner = np.take(corners, own, 0)[0]
+            scores[:, own] = self._blocks.get(tuple(corner.tolist()), self._unseen).scores_at(voxels[own] - corner)
+        return self.compression.probabilities(scores)
 
 
 def _key(block: Box) -> Key:

@@ -62,6 +62,13 @@ class Block:
         """Return a head's scores in a box, or its level."""
         return widened(self._planes[head][box]) if head in self._planes else self.levels[head]
 
+    def scores_at(self, voxels: NDArray[np.intp]) -> Floats:
+        """Return every head's score at some voxels, which are rows of (z, y, x)."""
+        result = np.repeat(self.levels[:, None], len(voxels), 1)
+        for head, plane in self._planes.items():
+            result[head] = widened(plane[*voxels.T])
+        return result
+
     def labels(self) -> LabelMap | int:
         """Return the label of each voxel, or the only one."""
         heads = sorted(self._planes)

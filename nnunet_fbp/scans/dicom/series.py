@@ -15,7 +15,6 @@ from pydicom.multival import MultiValue
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import Json, digest
 from nnunet_fbp.scans.dicom.stacking import SAME_POSITION_MM, Slice, stack_slices
-from nnunet_fbp.scans.grid import orientation_of
 from nnunet_fbp.scans.scan import KERNEL_NAME_TAG, Scan
 from nnunet_fbp.scans.volumes import DEFAULT_ENDING
 
@@ -66,10 +65,6 @@ class Series:
         if wanted.replace(".", "").isdigit():
             return wanted in (self.number, self.uid)
         return any(wanted.casefold() in text.casefold() for text in (self.description, self.kernel_name))
-
-    def orientation(self) -> str:
-        """Return the orientation that the stacked slices have."""
-        return orientation_of(self.slices[0].axes.ravel())
 
     def read(self) -> Scan:
         """Stack the slices."""

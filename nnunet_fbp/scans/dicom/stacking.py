@@ -13,10 +13,11 @@ from scipy import ndimage
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.threads import thread_map
 from nnunet_fbp.scans.grid import Grid
-from nnunet_fbp.scans.scan import Scan, check_size
+from nnunet_fbp.scans.scan import Gap, Remarks, Scan, check_size
 
 SAME_POSITION_MM = 0.02
 _AIR_HU = -1024
+_WIDE_GAP_MM = 10.5  # No protocol has slices further apart than 10 mm.
 _ON_GRID = 0.1  # of a voxel; headers round their positions
 
 
@@ -92,7 +93,9 @@ def stack_slices(slices: Sequence[Slice]) -> Scan:
             target[:] = planes[round(index)]
         else:
             target[:] = np.rint((1 - share) * planes[below] + share * planes[below + 1])
-    return Scan(image, tuple(notes))
+    wide = np.flatnonzero(gaps > max(_WIDE_GAP_MM, 1.5 * np.median(gaps) if len(gaps) else 0))
+    missing = tuple(Gap(heights[i] / step_mm, heights[i + 1] / step_mm, float(gaps[i])) for i in wide)
+    return Scan(image, Remarks(tuple(notes), gaps=missing))
 
 
 def _read_planes(slices: Sequence[Slice]) -> list[NDArray[np.generic]]:

@@ -14,13 +14,13 @@ from selenium import webdriver
 from selenium.webdriver.support.select import Select
 
 import nnunet_fbp
-from nnunet_fbp._support.files import write_json
+from nnunet_fbp._support.files import read_csv, write_json
 from nnunet_fbp.cli import predict
 from nnunet_fbp.cli.main import main
 from nnunet_fbp.evaluation.pictures import colour_of
 from nnunet_fbp.evaluation.report.cards import make_card
+from nnunet_fbp.evaluation.report.notes import outlying_volumes, record_notes
 from nnunet_fbp.evaluation.report.thumbnails import Planes
-from nnunet_fbp.evaluation.report.warnings import outlying_volumes, record_warnings
 from nnunet_fbp.evaluation.runs import Run
 from nnunet_fbp.scans.volumes import write_volume
 from nnunet_fbp.simulation.phantom import LABELS
@@ -68,7 +68,7 @@ def run(tmp_path_factory):
 def test_scans_with_warnings_come_first_and_names_stay_text(browser, run):
     browser.get((run / "out/report.html").as_uri())
     names, warnings = shown(browser, "h3"), dict(zip(shown(browser, "h3"), shown(browser, "header"), strict=True))
-    assert (names[0], names[-1], len(names)) == ("broken", "a_soft", 5)
+    assert (names[0], len(names)) == ("broken", 5)
     assert "no NIfTI header" in warnings["broken"]
     assert "predict with --adapt" in warnings["sharp"]
     assert "no kernel could be measured" in warnings[MARKUP]
@@ -80,7 +80,9 @@ def test_scans_with_warnings_come_first_and_names_stay_text(browser, run):
     assert "Secret" not in browser.page_source
 
     browser.find_element("id", "warned").click()
-    assert shown(browser, "h3") == names[:-1]
+    rows = read_csv(run / "out/summary.csv")
+    assert set(shown(browser, "h3")) == {row["case"] for row in rows if row["verdict"] != "ok"}
+    browser.find_element("id", "warned").click()
     browser.find_element("id", "search").send_keys("--ADAPT")
     assert shown(browser, "h3") == ["sharp"]
 
@@ -155,16 +157,11 @@ def test_planes_are_turned_as_a_radiologist_expects_and_boxes_frame_their_organ(
     assert rectangles[2][0] < strip.shape[1] - planes.size[1] / 2
 
 
-def test_volumes_are_judged_by_the_cohort_or_else_by_the_atlas():
+def test_volumes_are_judged_by_a_cohort_that_is_large_enough():
     volumes = {f"c{i}": {"liver": 1400 + 40 * i} for i in range(12)} | {"small": {"liver": 400.0}}
-    assert [case for case, _ in outlying_volumes(volumes, {"liver": 400})] == ["small"]
-    few = {name: volumes[name] for name in ("c0", "small")}
-    assert list(outlying_volumes(few, {"liver": 1500})) == [("small", "liver has 400 ml, where 1500 ml is usual")]
-    assert not list(outlying_volumes(few, {}))
+    assert [case for case, _ in outlying_volumes(volumes)] == ["small"]
+    assert not list(outlying_volumes({name: volumes[name] for name in ("c0", "c1", "small")}))
 
 
-def test_a_poor_registration_is_a_warning_and_a_note_on_the_filter_is_not():
-    record = {"flags": ["thin"], "adaptation": {"flags": ["thin"]}, "prior": {"applied": True, "correlation": [0.72]}}
-    assert list(record_warnings(record)) == ["the atlas fits poorly (correlation 0.72)"]
-    removed = {"prior": {"removed_ml": {"liver": 150, "spleen": 2}}}
-    assert list(record_warnings(removed)) == ["the prior removed 150 ml of liver"]
+def test_remarks_on_the_filters_fit_are_no_notes():
+    assert list(record_notes({"flags": ["thin", "tilted"], "adaptation": {"flags": ["thin"]}})) == ["tilted"]

@@ -1,0 +1,41 @@
+"""What a label's name tells of the anatomy, for models that bring no atlas."""
+
+import re
+from collections.abc import Iterable
+
+# Round figures for adults, under the names of the shipped localizer's boxes where it has one
+ADULT_ML = {
+    "lung_left": 2000.0,
+    "lung_right": 2300.0,
+    "liver": 1600.0,
+    "spleen": 220.0,
+    "kidney_left": 170.0,
+    "kidney_right": 170.0,
+}
+_SYNONYMS = {"l": "left", "r": "right", "urinary": "", "femur": "femoral"}
+_IN_TRUNK = re.compile(
+    r"lung|pulmon|liver|hepat|spleen|kidney|renal|psoas|pancrea|heart|stomach|bowel|colon|duoden|bladder|prostat"
+)
+_BEYOND_TRUNK = re.compile(
+    r"brain|cerebr|crani|skull|head|neck|eye|optic|mandib|maxill|tooth|teeth|sinus|parotid|pharyn|laryn|cochlea|femur"
+    r"|femor|tibia|fibula|patella|knee|thigh|foot|tars|humer|ulna|radius|carp|hand|limb|bone|muscle|fat|skin|body"
+)
+
+
+def box_name(label: str, names: Iterable[str]) -> str | None:
+    """Return the name that has the same words as a label's, such as kidney_left for "Left Kidney"."""
+
+    def words(name: str) -> set[str]:
+        return {_SYNONYMS.get(word, word) for word in re.findall(r"[^\W_]+", name.lower())} - {""}
+
+    return next((name for name in names if words(name) == words(label)), None)
+
+
+def is_in_trunk(label: str) -> bool:
+    """Tell whether a label can only be in a chest, an abdomen or a pelvis."""
+    return bool(_IN_TRUNK.search(label.lower()))
+
+
+def is_beyond_trunk(label: str) -> bool:
+    """Tell whether a label can be in a head or a limb."""
+    return bool(_BEYOND_TRUNK.search(label.lower())) and not is_in_trunk(label)

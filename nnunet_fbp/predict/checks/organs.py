@@ -1,0 +1,131 @@
+"""What can be told of each organ's result without true labels."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import SimpleITK as sitk
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from atlas.maps import is_lesion
+from atlas.space import Matrix, affine_of, transformed
+from localizer import OrganBox
+from nnunet_fbp.predict.inputs import LoadedModel
+from nnunet_fbp.predict.prior import Reviewed
+from nnunet_fbp.predict.segment import Segmentation
+from nnunet_fbp.predict.survey import Survey
+from nnunet_fbp.predict.tiles.crop import reaches_an_end
+from nnunet_fbp.preprocessing.geometry import Geometry
+from nnunet_fbp.scans.scan import Gap
+
+_MOST_SAMPLES = 400_000  # of the network's grid
+_MOST_PROBABILITIES = 2000  # of each label's voxels
+_LEAST_QUALITY = 0.7
+_LEAST_JUDGED_ML, _LEAST_JUDGED_SHARE = 20.0, 0.25  # Less of an organ than this is nearly all border.
+_VERY_SURE_BOX, _LEAST_BOX_ML = 0.9, 100.0
+_LEAST_FILL, _LEAST_IN_BOX, _BOX_MARGIN_MM = 0.08, 0.5, 15.0
+_MOST_RATIO = 3.0  # to the usual volume, which is 3.5 standard deviations of healthy organs
+_LARGE_STRAY_ML = 100.0  # nearly a kidney
+_LEAST_CUT_SAMPLES = 5
+
+
+@dataclass(frozen=True)
+class OrganResult:
+    """One organ that was found.
+
+    Attributes:
+        quality: From 0 to 1: its mean probability, times its Dice with the labels of single tiles and folds.
+        is_cut: Whether it reaches an end of the scan or of the field of view, so that its volume is too small.
+        points_mm: A sample of its voxels, in the survey's millimetres.
+    """
+
+    quality: float
+    is_cut: bool
+    points_mm: Matrix
+
+
+def assess_organs(
+    reviewed: Reviewed, segmentation: Segmentation, geometry: Geometry, survey: Survey, model: LoadedModel
+) -> dict[str, OrganResult]:
+    """Return the result of each wanted organ that is in the labels."""
+    labels, heads = reviewed.labels, model.configuration.labels.names
+    size = max(model.configuration.labels.values) + 1
+    step = max(2, round((labels.size / _MOST_SAMPLES) ** (1 / 3)))
+    voxels = np.argwhere(labels[::step, ::step, ::step]) * step
+    values, points_mm = labels[*voxels.T], transformed(geometry.upright_grid.affine, voxels[:, ::-1])
+    at_rim = _at_rim(points_mm, survey)
+    on_faces = {value for axis in range(3) for value in np.unique(labels.take([0, -1], axis)).tolist()}
+    pairs = [
+        np.stack([vote.labels.ravel(), labels[vote.voxels].ravel()]).astype(np.intp) for vote in segmentation.votes
+    ]
+    voted, final = np.concatenate(pairs, 1) if pairs else np.zeros((2, 0), np.intp)
+    voted, final = voted[either := (voted | final) > 0], final[either]
+    results = {}
+    for name, members in model.settings.organs.items():
+        is_member = np.isin(np.arange(size), members)
+        if len(own := np.flatnonzero(is_member[values])):
+            sample = voxels[own[:: len(own) // _MOST_PROBABILITIES + 1]]
+            probability = float(segmentation.scores.probabilities_at(sample)[heads.index(name)].mean())
+            a, b = is_member[voted], is_member[final]
+            agreement = (2 * np.count_nonzero(a & b) + 1) / (np.count_nonzero(a) + np.count_nonzero(b) + 1)
+            is_cut = not on_faces.isdisjoint(members) or at_rim[own].sum() >= _LEAST_CUT_SAMPLES
+            results[name] = OrganResult(probability * agreement, bool(is_cut), points_mm[own])
+    return results
+
+
+def _at_rim(points_mm: Matrix, survey: Survey) -> NDArray[np.bool_]:
+    """Tell which points lie at the edge of the field of view."""
+    rim = ndimage.minimum_filter(sitk.GetArrayViewFromImage(survey.body.seen), (1, 3, 3), mode="nearest") == 0
+    index = np.rint(transformed(np.linalg.inv(affine_of(survey.body.seen)), points_mm))[:, ::-1].astype(int)
+    return np.asarray(rim[*index.clip(0, np.array(rim.shape) - 1).T])
+
+
+def check_quality(
+    organs: Mapping[str, OrganResult], volumes_ml: Mapping[str, float], typical_ml: Mapping[str, float]
+) -> Iterator[str]:
+    """Yield the organs of which the network is unsure, and those whose volumes are far from usual."""
+    for name, organ in organs.items():
+        ml, usual_ml = volumes_ml[name], typical_ml.get(name)
+        is_enough = ml >= _LEAST_JUDGED_ML and (not organ.is_cut or ml >= _LEAST_JUDGED_SHARE * (usual_ml or 0))
+        if is_enough and organ.quality < _LEAST_QUALITY and not is_lesion(name):
+            yield f"the network is unsure of {name}, whose quality is {organ.quality:.2f}"
+        elif usual_ml and (ml > _MOST_RATIO * usual_ml or (ml < usual_ml / _MOST_RATIO and not organ.is_cut)):
+            yield f"{name} has {ml:.0f} ml, where {usual_ml:.0f} ml is usual"
+
+
+def check_boxes(
+    organs: Mapping[str, OrganResult], volumes_ml: Mapping[str, float], boxes: Mapping[str, OrganBox], survey: Survey
+) -> Iterator[str]:
+    """Yield the organs that are not where the localizer is sure of them."""
+    for name, box in boxes.items():
+        if box.confidence < _VERY_SURE_BOX or (box.volume_ml < _LEAST_BOX_ML and reaches_an_end(box, survey.body)):
+            continue
+        low, high = box.corners_mm + [[-_BOX_MARGIN_MM], [_BOX_MARGIN_MM]]
+        if name not in organs or volumes_ml[name] < _LEAST_FILL * box.volume_ml:
+            how = "is missing" if name not in organs else f"has only {volumes_ml[name]:.0f} ml"
+            yield f"{name} {how}, although the localizer sees it in the scan"
+        elif np.mean(((points := organs[name].points_mm) >= low).all(1) & (points <= high).all(1)) < _LEAST_IN_BOX:
+            yield f"{name} lies mostly outside the place where the localizer sees it"
+
+
+def check_prior(reviewed: Reviewed) -> Iterator[str]:
+    """Yield what the prior kept although it is unusual, and its large changes."""
+    if review := reviewed.review:
+        yield from review.flags
+        for name, ml in review.removed_ml.items():
+            if ml > _LARGE_STRAY_ML:
+                yield f"the prior removed {ml:.0f} ml of {name}"
+
+
+def check_gaps(
+    gaps: Sequence[Gap], organs: Mapping[str, OrganResult], boxes: Mapping[str, OrganBox], survey: Survey
+) -> Iterator[str]:
+    """Yield each stretch of missing slices, with the organs that lie in it."""
+    places = {name: box.corners_mm for name, box in boxes.items()} | {n: o.points_mm for n, o in organs.items()}
+    to_index = np.linalg.inv(survey.grid.upright.affine)
+    slices = {name: transformed(to_index, points_mm)[:, 2] for name, points_mm in places.items()}
+    if gaps:
+        names = [name for name, z in slices.items() if any(z.min() <= g.last and z.max() >= g.first for g in gaps)]
+        where = ", through " + ", ".join(names) if names else ""
+        yield f"{sum(gap.length_mm for gap in gaps):.0f} mm of slices are missing and were interpolated{where}"

@@ -1,0 +1,1 @@
+"""The orientation in which a scan is given to a network."""
