@@ -7,7 +7,7 @@ import numpy as np
 from common import run_parts, table
 from experiment import Experiment, experiment_parser, mean_dice, means, pooled
 
-from nnunet_fbp.scans.cases import find_cases
+from nnunet_fbp.scans.finding import find_cases
 
 
 def patch(args: Namespace) -> None:

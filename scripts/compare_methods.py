@@ -12,7 +12,7 @@ from experiment import Experiment, Site, experiment_parser, mean_dice, means, po
 from nnunet_fbp._support.files import Json
 from nnunet_fbp.adaptation.decision import filter_scan
 from nnunet_fbp.kernel.filtering import KernelFilter
-from nnunet_fbp.scans.cases import find_cases
+from nnunet_fbp.scans.finding import find_cases
 from nnunet_fbp.scans.volumes import write_volume
 
 NONE, FBP, MATCHED, MATCHED_ADAPTED = "no adaptation", "FBP", "own site", "own site, `--adapt`"

@@ -12,7 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
+from atlas_study import ball
 from common import cuts, labelled, model_path, organ_dice, parser, real_scans, run_parts, table
+from scipy import ndimage
 from scipy.stats import spearmanr
 
 from atlas import body_mask
@@ -147,6 +149,58 @@ def quality(args: Namespace) -> None:
     table(["Model", "Organs", "Spearman's ρ with Dice", "Dice under 0.7", "AUC for those"], rows, 2)
 
 
+def implanted(scan: sitk.Image, labels: np.ndarray, kind: str) -> tuple[sitk.Image, np.ndarray, str] | None:
+    """Return a scan in LPS with a copy of one of its organs in an unusual place, that copy's mask, and its name."""
+    hu, spacing = sitk.GetArrayFromImage(scan), np.array(scan.GetSpacing()[::-1])
+    name, value = ("spleen", 4) if kind == "accessory spleen" else ("kidney_left", 5)
+    if not all((labels == needed).any() for needed in (value, 6)):
+        return None
+    middle, right = (np.argwhere(labels == own).mean(0) for own in (value, 6))
+    source, original = labels == value, hu.copy()
+    if kind == "accessory spleen":
+        gap_mm = ndimage.distance_transform_edt(~source, spacing)
+        free = np.argwhere((abs(gap_mm - 25) < 2) & (labels == 0) & (ndimage.minimum_filter(hu, 3) > -200))
+        target = free[np.linalg.norm((free - middle) * spacing - [-15, -25, -25], axis=1).argmin()]
+        fat, mask = (ball(hu.shape, spacing, target * spacing, radius_mm) for radius_mm in (17, 11))
+        hu[fat], hu[mask] = -100, np.median(original[source])
+        return Grid.of(scan).image(hu), mask, name
+    target = right + np.array([-150, -55, 10] if kind == "kidney graft" else [-95, -15, 5]) / spacing
+    with_fat, shift = ndimage.binary_dilation(source, iterations=2), np.rint(target - middle)
+    mask, bed, values = (ndimage.shift(array, shift, order=0) for array in (source, with_fat, original))
+    natives = np.isin(labels, (5, 6))
+    core = ndimage.distance_transform_edt(natives, spacing) > 8
+    hu[natives & ~core if kind == "kidney graft" else source] = -100
+    hu[bed] = values[bed]
+    return (Grid.of(scan).image(hu), mask, name) if mask.sum() > 0.9 * source.sum() else None
+
+
+def unusual(args: Namespace) -> None:
+    """What the defaults keep of the organs that the starter finds with neither crop nor prior."""
+    default, plain = Predictor("starter"), Predictor("starter", crop=False, prior=False)
+    fine, torsos, _ = scans(args)
+    found = defaultdict(list)
+    for path in fine + torsos[:: len(torsos) // 8]:
+        scan = sitk.DICOMOrient(sitk.ReadImage(path), "LPS")
+        labels = sitk.GetArrayFromImage(default.predict(scan))
+        smaller = {k: on_header(spacing=lambda mm, k=k: mm * k)(scan) for k in (0.5, 0.75)}
+        cases = {f"body scaled to {k}": (image, labels > 0, "") for k, image in smaller.items()}
+        lungs = np.flatnonzero(np.isin(labels, (1, 2)).any((1, 2)))
+        if len(lungs) * scan.GetSpacing()[2] > 180:
+            top = slice(int(lungs[-1] - 40 / scan.GetSpacing()[2]), None)
+            cases["lung apices"] = scan[:, :, top], labels[top] > 0, ""
+        for kind in ("kidney graft", "crossed kidney", "accessory spleen"):
+            cases |= {kind: case} if (case := implanted(scan, labels, kind)) else {}
+        for kind, (image, mask, name) in cases.items():
+            result = default.run(image)
+            ours, theirs = (sitk.GetArrayFromImage(own)[mask] for own in (result.labels, plain.predict(image)))
+            if (right := np.isin(theirs, {"": range(1, 9), "spleen": [4]}.get(name, [5, 6]))).mean() > 0.3:
+                found[kind].append([np.mean(ours[right] > 0), result.verdict == "check"])
+                if found[kind][-1][0] < 0.9:
+                    print(name_of(path), kind, found[kind][-1], result.record["prior"].get("removed_ml"))
+    rows = [[k, len(v), sum(own >= 0.9 for own, _ in v), sum(own for _, own in v)] for k, v in found.items()]
+    table(["Simulated", "Found by the plain network", "Nine tenths or more kept", "Verdict check"], rows)
+
+
 def orientation(args: Namespace) -> None:
     folder, rows = args.work / "models/unoriented", []
     for names_known in (True, False):
@@ -176,4 +230,4 @@ def orientation(args: Namespace) -> None:
 if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("--development", action="store_true")
-    run_parts(arguments, clean, spoiled, quality, orientation)
+    run_parts(arguments, clean, spoiled, unusual, quality, orientation)

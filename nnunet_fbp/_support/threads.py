@@ -1,6 +1,5 @@
 """Sharing array work between cores. NumPy, SciPy and SimpleITK release the interpreter's lock."""
 
-import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,17 +10,14 @@ from typing import TypeVar
 import numpy  # noqa: F401  # loads the BLAS that is to be limited
 from threadpoolctl import ThreadpoolController
 
+from nnunet_fbp._support.cores import cpu_count
+
 A = TypeVar("A")
 B = TypeVar("B")
 
 _libraries = cache(ThreadpoolController)
 _blas_lock, _blas_limit, _blas_users = threading.Lock(), ExitStack(), 0
 _thread = threading.local()
-
-
-def cpu_count() -> int:
-    """Return the number of cores that this process may use, which a cluster may have limited."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager

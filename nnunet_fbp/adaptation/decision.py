@@ -2,16 +2,18 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 import SimpleITK as sitk
 
 from nnunet_fbp._support.errors import FBPError
-from nnunet_fbp.adaptation.measuring import Reference, checked, measure, measured_profile, stack_of
+from nnunet_fbp.adaptation.measuring import Reference, measure, measured_profile, stack_of
 from nnunet_fbp.adaptation.profile import Measurement, Profile
 from nnunet_fbp.kernel.filtering import KernelFilter, apply_filter
 from nnunet_fbp.kernel.fit import Fit, fit_filter
 from nnunet_fbp.kernel.measure import Kernel, NoKernel
 from nnunet_fbp.kernel.stack import Stack
+from nnunet_fbp.scans.given import GivenScan, as_scan, in_kind_of
 from nnunet_fbp.scans.grid import Grid
 
 log = logging.getLogger(__name__)
@@ -46,17 +48,17 @@ def compare(a: Reference, b: Reference, *, gaussian: bool = False) -> Fit:
     raise FBPError(f"A shows its kernel in {source.source} and B in {target.source}, which cannot be compared.")
 
 
-def adapt(scan: sitk.Image, reference: Reference, *, gaussian: bool = False) -> sitk.Image:
+def adapt(scan: GivenScan, reference: Reference, *, gaussian: bool = False) -> Any:
     """Return the scan as the reference's kernel would have reconstructed it (Huang et al. 2021, eq. 15).
 
     Args:
-        scan: A CT in HU, on the grid on which it was reconstructed.
+        scan: A CT in HU, on the grid on which it was reconstructed, in any kind that `Predictor.run` takes.
         reference: Scans, a profile or "soft", as `profile` takes them.
         gaussian: Forces the paper's Gaussian.
 
     Returns:
-        The scan on its own grid, with each slice convolved with the filter of `compare`. A scan that is
-        within the reference's range, or shows no kernel, is returned as it is.
+        The scan in its own kind and on its own grid, with each slice convolved with the filter of `compare`.
+        One that is within the reference's range, or shows no kernel, is returned as it is.
 
     Raises:
         FBPError: If the scan is not in HU, or the reference shows no kernel.
@@ -67,9 +69,10 @@ def adapt(scan: sitk.Image, reference: Reference, *, gaussian: bool = False) -> 
         True
     """
     target = measured_profile(reference, "The reference")
-    adaptation = decide(measure(checked(scan)), target, gaussian=gaussian)
+    image = as_scan(scan).image
+    adaptation = decide(measure(image), target, gaussian=gaussian)
     log.log(logging.WARNING if adaptation.warnings else logging.INFO, "%s", adaptation.describe())
-    return adaptation.apply(scan)
+    return in_kind_of(scan, adaptation.apply(image))
 
 
 def filter_scan(scan: sitk.Image, kernel_filter: KernelFilter) -> sitk.Image:

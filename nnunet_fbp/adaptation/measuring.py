@@ -2,20 +2,25 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import SimpleITK as sitk
 
 from nnunet_fbp._support.batch import Failures
-from nnunet_fbp._support.errors import FBPError, naming
+from nnunet_fbp._support.errors import FBPError
+from nnunet_fbp._support.files import read_json, validate
 from nnunet_fbp.adaptation.profile import Measurement, Profile
 from nnunet_fbp.kernel.measure import measure_kernel
 from nnunet_fbp.kernel.stack import Stack
-from nnunet_fbp.scans.cases import Case, check_channel, find_cases
+from nnunet_fbp.scans.cases import Case
+from nnunet_fbp.scans.finding import find_cases
+from nnunet_fbp.scans.given import GivenScan, as_scan, is_one_scan
 from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.scans.scan import KERNEL_NAME_TAG
 
-Scans = sitk.Image | Path | str | Sequence[sitk.Image | Path | str]
-Reference = Scans | Profile
+Reference = GivenScan | Sequence[GivenScan] | Profile
+
+STARTER = Path(__file__).parents[1] / "starter"
 
 
 def stack_of(scan: sitk.Image) -> Stack:
@@ -40,7 +45,7 @@ def profile(scans: Reference, failures: Failures | None = None, *, series: Seque
     """Measure the reconstruction kernels of some scans, and sort the scans into groups that share one.
 
     Args:
-        scans: Images in HU, scan files or folders. A `Profile`, its JSON file or "soft" is loaded as it is.
+        scans: Images in HU, scan files or folders. A `Profile`, its file, a model or "soft" is loaded as it is.
         failures: Collects the files that cannot be read, which are otherwise an error.
         series: Keeps only DICOM series with one of these numbers, UIDs, descriptions or kernel names.
 
@@ -57,14 +62,14 @@ def profile(scans: Reference, failures: Failures | None = None, *, series: Seque
     if isinstance(scans, Profile):
         return scans
     if isinstance(scans, str | Path) and names_profile(scans):
-        return Profile.soft() if scans == "soft" else Profile.load(scans)
+        return Profile.soft() if scans == "soft" else _stored_profile(STARTER if scans == "starter" else Path(scans))
     noted = Failures() if failures is None else failures
     measurements: list[Measurement] = []
-    for item in [scans] if isinstance(scans, sitk.Image | Path | str) else scans:
-        if isinstance(item, sitk.Image):
-            measurements.append(measure(checked(item)))
-        else:
+    for item in cast(Sequence[GivenScan], [scans] if is_one_scan(scans) else scans):
+        if isinstance(item, Path | str):
             measurements += measure_cases(find_cases(item, series=series), noted).values()
+        else:
+            measurements.append(measure(as_scan(item).image))
     if failures is None or not measurements:
         noted.check()
     if not measurements:
@@ -73,8 +78,23 @@ def profile(scans: Reference, failures: Failures | None = None, *, series: Seque
 
 
 def names_profile(reference: Path | str) -> bool:
-    """Tell a profile's file, or "soft", from scans."""
-    return reference == "soft" or Path(reference).suffix.lower() == ".json"
+    """Tell a profile's file, a model or "soft" from scans."""
+    path = Path(reference)
+    is_model = (path / "plans.json").is_file() and any(path.glob("fold_*"))
+    return reference in ("soft", "starter") or path.suffix.lower() == ".json" or is_model
+
+
+def _stored_profile(path: Path) -> Profile:
+    """Return the profile in a file, or a model's without its orientation, which says nothing of another model's."""
+    if not path.is_dir():
+        return Profile.load(path)
+    if (exported := path / "kernel_profile.json").exists():
+        found = Profile.load(exported)
+    elif section := read_json(path / "plans.json").get("fbp"):
+        found = validate(Profile, section.get("profile"), path)
+    else:
+        raise FBPError(f"The model {path} does not record its kernel. Give its training scans, their profile, or soft.")
+    return found.model_copy(update={"orientation": None})
 
 
 def measured_profile(scans: Reference, role: str) -> Profile:
@@ -83,10 +103,3 @@ def measured_profile(scans: Reference, role: str) -> Profile:
     if not result.groups:
         raise FBPError(f"{role} shows no kernel. {'. '.join(result.describe())}.")
     return result
-
-
-def checked(scan: sitk.Image) -> sitk.Image:
-    """Return a scan that was given as an image, once it is known to be a CT in HU."""
-    with naming("The scan"):
-        check_channel(scan, scan, is_ct=True)
-    return scan

@@ -6,14 +6,16 @@ import logging
 import sys
 from argparse import ArgumentParser, Namespace, _ActionsContainer, _SubParsersAction
 from collections.abc import Callable, Sequence
+from io import TextIOWrapper
 from pathlib import Path
 
+from nnunet_fbp._support.cores import limited_threads
 from nnunet_fbp._support.errors import FBPError
 
 Command = Callable[[Namespace], None]
 
 SCANS_HELP = "a scan (NIfTI, NRRD, MHA or a DICOM folder) or a folder of scans"
-REFERENCE_HELP = "scans with the kernel to aim at, their profile, or 'soft' for a typical soft-tissue kernel"
+REFERENCE_HELP = "scans with the kernel to aim at, their profile, a model, or 'soft' for a typical soft-tissue kernel"
 MODEL_HELP = "a model folder, or 'starter'"
 
 
@@ -34,6 +36,11 @@ def add_overwrite_option(parser: _ActionsContainer) -> None:
     parser.add_argument("--overwrite", action="store_true", help=text)
 
 
+def add_threads_option(parser: _ActionsContainer) -> None:
+    """Add --threads."""
+    parser.add_argument("--threads", type=int, metavar="N", help="default: every core that this process may use")
+
+
 def claim(
     args: Namespace, command: str, sources: Sequence[Path | str], *paths: Path | None, inputs: Sequence[Path] = ()
 ) -> str:
@@ -48,17 +55,20 @@ def claim(
 
 def run(parser: ArgumentParser, arguments: Sequence[str] | None) -> int:
     """Run the arguments' `command`, list the cases that it put into `failures`, and return the exit status."""
+    if isinstance(sys.stdout, TextIOWrapper):  # A console may lack σ, and a file's name may be no text at all.
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = parser.parse_args(arguments)
-    from nnunet_fbp._support.batch import Failures
-
     atexit.register(gc.freeze)  # Collecting the libraries' objects on the way out is a tenth of a small run.
     for package in ("nnunet_fbp", "localizer"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [logging.StreamHandler()], False
         logger.setLevel(logging.DEBUG if getattr(args, "verbose", False) else logging.INFO)
     try:
-        args.failures = Failures()
-        args.command(args)
+        with limited_threads(args.threads):
+            from nnunet_fbp._support.batch import Failures
+
+            args.failures = Failures()
+            args.command(args)
         args.failures.check()
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -78,4 +88,5 @@ def add_command(commands: "_SubParsersAction[ArgumentParser]", name: str, comman
     """Add a command whose help is its function's docstring."""
     parser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
     parser.set_defaults(command=command)
+    add_threads_option(parser)
     return parser

@@ -12,6 +12,7 @@ from nnunet_fbp.cli.common import (
     add_filter_option,
     add_overwrite_option,
     add_series_option,
+    add_threads_option,
     run,
 )
 
@@ -30,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(command=_predict)
     add = parser.add_argument
     add("-i", type=Path, required=True, metavar="IN", help=SCANS_HELP)
-    add("-o", type=Path, required=True, metavar="OUT", help="the folder for labels, records and summary.csv")
+    add("-o", type=Path, required=True, metavar="OUT", help="a folder for the results, or for one scan a file")
 
     group = parser.add_argument_group("model")
     add = group.add_mutually_exclusive_group(required=True).add_argument
@@ -43,6 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-f", nargs="+", metavar="FOLD", help="default: every trained fold")
     add("-chk", default="checkpoint_final.pth", metavar="FILE", help="default: %(default)s")
     add("--model-orientation", metavar="CODE", help="how a stock model's training scans were stored, such as LPS")
+    add("--default-preprocessing", action="store_true", help="ignore a preprocessor of its own that a model names")
     add("-prev_stage_predictions", dest="previous_stage", type=Path, metavar="FOLDER", help="for a cascade")
 
     add = (group := parser.add_argument_group("adaptation")).add_argument
@@ -74,6 +76,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = (group := parser.add_argument_group("batches")).add_argument
     add_series_option(group)
     add_overwrite_option(group)
+    add_threads_option(group)
     add("--dicom-seg", action="store_true", help="also write a DICOM-SEG for each DICOM series")
     add("--save_probabilities", action="store_true", help="also write the files that nnUNetv2_ensemble takes")
     add("--report", action="store_true", help="also write report.html, which shows every scan")
@@ -106,7 +109,7 @@ def _predict(args: Namespace) -> None:
     if args.report:
         check_outputs([report_output(args.o)], overwrite=args.overwrite)
     result = predict_folder(predictor, args.i, args.o, **{key: given[key] for key in batch})
-    args.failures |= result.failures
+    args.failures |= result.failures | result.unwritten
     done = f"{len(result.records)} of {len(result.records) + len(result.failures)} scans are labelled in {args.o}."
     print(*result.plan or [done, *result.describe()], sep="\n")
     if args.report and result.records:

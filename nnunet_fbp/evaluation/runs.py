@@ -10,7 +10,8 @@ from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import Json, read_json, validate
 from nnunet_fbp.adaptation.profile import Profile
 from nnunet_fbp.predict.record import read_record
-from nnunet_fbp.scans.cases import Case, find_cases, read_labels
+from nnunet_fbp.scans.cases import Case, read_labels
+from nnunet_fbp.scans.finding import find_cases
 from nnunet_fbp.scans.outputs import record_path
 
 
@@ -37,7 +38,7 @@ class Run:
 
     def labels(self, name: str, like: sitk.Image | None = None) -> sitk.Image:
         """Read a label map, which must be on the grid of `like`."""
-        return read_labels(self.case(name).sources[0].paths[0], like).image
+        return read_labels(self.case(name).sources[0], like).image
 
     @property
     def folder(self) -> Path:

@@ -1,5 +1,6 @@
 """Opening a checkpoint and building its network, without running any code that the model names."""
 
+import inspect
 import logging
 import pickle
 import pydoc
@@ -54,7 +55,7 @@ def as_attachment(content: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(content), dtype=torch.uint8)
 
 
-def build_network(checkpoint: Json, configuration: Configuration, plans: Json) -> torch.nn.Module:
+def build_network(checkpoint: Json, configuration: Configuration, plans: Json, dataset: Json) -> torch.nn.Module:
     """Return the checkpoint's network, ready to predict."""
     architecture, trainer_name = configuration.architecture, checkpoint["trainer_name"]
     network_class = _module_class(architecture["network_class_name"])
@@ -68,7 +69,7 @@ def build_network(checkpoint: Json, configuration: Configuration, plans: Json) -
         manager = PlansManager(plans)
         chosen = manager.get_configuration(checkpoint["init_args"]["configuration"])
         chosen.configuration["architecture"] = architecture
-        network = trainer.build_network_architecture(manager, chosen, *counts, enable_deep_supervision=False)
+        network = _trainers_network(trainer, manager, chosen, counts, dataset)
     else:
         network = network_class(input_channels=counts[0], num_classes=counts[1], **kwargs | {"deep_supervision": False})
     try:
@@ -79,6 +80,17 @@ def build_network(checkpoint: Json, configuration: Configuration, plans: Json) -
             f"If the trainer {trainer_name} defines its own, install that trainer."
         ) from None
     return network.eval()
+
+
+def _trainers_network(trainer: Any, plans: Any, chosen: Any, counts: tuple[int, int], dataset: Json) -> Any:
+    """Call a trainer's builder, which has had three signatures in nnU-Net v2."""
+    names = inspect.signature(build := trainer.build_network_architecture).parameters
+    if "dataset_json" in names:  # until 2.2
+        return build(plans, dataset, chosen, counts[0], enable_deep_supervision=False)
+    if "plans_manager" in names:
+        return build(plans, chosen, *counts, enable_deep_supervision=False)
+    described = chosen.network_arch_class_name, chosen.network_arch_init_kwargs
+    return build(*described, chosen.network_arch_init_kwargs_req_import, *counts, enable_deep_supervision=False)
 
 
 def _module_class(name: str) -> type[torch.nn.Module]:

@@ -1,7 +1,9 @@
 """What one configuration of nnU-Net's plans asks for, read without importing nnU-Net (which takes seconds)."""
 
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import Json
@@ -74,6 +76,8 @@ class Configuration:
     score_interpolation: Interpolation
     previous_stage: str | None
     architecture: Json
+    resamples: bool = True
+    custom_preprocessor: Callable[..., Any] | None = None  # see preprocessing/custom.py
 
     @classmethod
     def from_plans(cls, plans: Json, name: str, dataset: Json) -> Self:
@@ -82,8 +86,10 @@ class Configuration:
         if "architecture" not in values:
             from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 
-            values = ConfigurationManager(values).configuration  # converts plans older than nnU-Net 2.3
-        statistics = plans["foreground_intensity_properties_per_channel"]
+            with warnings.catch_warnings(action="ignore"):
+                values = ConfigurationManager(values).configuration  # converts plans older than nnU-Net 2.3
+        statistics = plans.get("foreground_intensity_properties_by_modality")  # its name in the earliest plans
+        statistics = statistics or plans["foreground_intensity_properties_per_channel"]
         recorded = section.profile.orientation if (section := PluginPlans.of(plans)) else None
         schemes = zip(values["normalization_schemes"], values["use_mask_for_norm"], strict=True)
         return cls(
@@ -101,6 +107,7 @@ class Configuration:
             ),
             previous_stage=values.get("previous_stage"),
             architecture=values["architecture"],
+            resamples=values["resampling_fn_data"] != "no_resampling_hack",
         )
 
     @property

@@ -7,12 +7,22 @@ from pathlib import Path
 from typing import Self
 
 import SimpleITK as sitk
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from nnunet_fbp._support.errors import FBPError, naming
-from nnunet_fbp._support.files import Json, read_json
+from nnunet_fbp._support.files import Json, read_json, validate
 from nnunet_fbp.model.labels import Labels
 from nnunet_fbp.model.roots import dataset_folder, names_folder
 from nnunet_fbp.scans.cases import Case, read_labels, volume_file
+
+
+class _Description(BaseModel):
+    """The keys of a dataset.json that must be there, and well formed."""
+
+    model_config = ConfigDict(defer_build=True)
+    labels: dict[str, int | list[int]]
+    file_ending: str
+    channel_names: dict[int, str] = Field(validation_alias=AliasChoices("channel_names", "modality"))
 
 
 @dataclass(frozen=True)
@@ -26,7 +36,10 @@ class Dataset:
     def open(cls, dataset: Path | str) -> Self:
         """Open a dataset's folder, or the one in nnUNet_raw with this number or name."""
         folder = Path(dataset) if names_folder(dataset) else dataset_folder("nnUNet_raw", str(dataset))
-        return cls(folder, read_json(folder / "dataset.json"))
+        if not (path := folder / "dataset.json").is_file():
+            raise FBPError(f"{path} does not exist.")
+        validate(_Description, description := read_json(path), path)
+        return cls(folder, description)
 
     @classmethod
     def named(cls, name: str) -> Self:

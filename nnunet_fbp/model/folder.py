@@ -12,6 +12,7 @@ from atlas import Atlas
 from nnunet_fbp._support.cache import cached, file_digest
 from nnunet_fbp._support.errors import FBPError, naming
 from nnunet_fbp._support.files import Json, read_json
+from nnunet_fbp.adaptation.measuring import STARTER
 from nnunet_fbp.adaptation.profile import Profile
 from nnunet_fbp.model.configuration import Configuration
 from nnunet_fbp.model.plans import PluginPlans
@@ -19,7 +20,6 @@ from nnunet_fbp.model.plans import PluginPlans
 if TYPE_CHECKING:
     import torch
 
-STARTER = Path(__file__).parents[1] / "starter"
 CHECKPOINT = "checkpoint_final.pth"
 # Of a checkpoint's entries, only init_args survives both --c and nnU-Net's zip export with added keys.
 ATLAS_KEY, LOCALIZER_KEY = "fbp_atlas", "fbp_localizer"
@@ -74,6 +74,8 @@ class Model:
         """Open a model folder or "starter", by default with every fold that is trained."""
         folder = STARTER if model == "starter" else Path(model)
         if not (folder / "plans.json").is_file():
+            if any(any(folder.glob(f"{'*/' * depth}plans.pkl")) for depth in range(3)):
+                raise FBPError(f"{folder} holds a model of nnU-Net v1, which v2 cannot run. Train it again with v2.")
             inner = [path.parent for path in folder.glob("*/plans.json")]
             hint = f" Did you mean {inner[0]}?" if inner else ""
             raise FBPError(f"{folder} is no model folder, which holds plans.json, dataset.json and fold_*.{hint}")
@@ -117,4 +119,4 @@ class Model:
         """Build a fold's network."""
         from nnunet_fbp.model.checkpoint import build_network, read_checkpoint
 
-        return build_network(read_checkpoint(fold.path), self.configuration, self.plans)
+        return build_network(read_checkpoint(fold.path), self.configuration, self.plans, self.dataset)

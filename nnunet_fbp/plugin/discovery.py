@@ -37,6 +37,7 @@ def _wrap_search(module: ModuleType) -> None:
         if class_name == "DatasetFingerprintExtractor" and {"FBPPlanner", "-pl=FBPPlanner"} & set(sys.argv):
             class_name = "FBPFingerprintExtractor"
         if home := _CLASSES.get((current_module, class_name)):
+            import_module("nnunet_fbp._support.errors").print_plainly()
             return getattr(import_module(home), class_name)
         return search(folder, class_name, current_module, *args, **kwargs)
 

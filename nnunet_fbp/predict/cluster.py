@@ -20,7 +20,7 @@ def run_on_cluster(
 ) -> Generator[tuple[Job, Record | Failure], None, None]:
     """Yield each job's outcome as it is done. Dask gives a dead worker's job to another."""
     try:
-        from distributed import Client, as_completed
+        from distributed import Client, KilledWorker, as_completed
     except ImportError:
         raise FBPError("--scheduler needs Dask: install nnunet-fbp with the extra [cluster].") from None
     options, folds = vars(predictor.options), predictor.model.folds
@@ -35,8 +35,16 @@ def run_on_cluster(
     key = f"{predictor.fingerprint} {options['save_probabilities']} {options['device']}"
     with Client(scheduler) as client:
         submitted = {client.submit(_run, key, arguments, job, pure=False): job for job in jobs}
+        suspects = {}
         for future in as_completed(list(submitted)):
-            yield submitted.pop(future), attempt(future.result)
+            if isinstance(future.exception(), KilledWorker):
+                suspects[submitted.pop(future)] = future
+            else:
+                yield submitted.pop(future), attempt(future.result)
+        # Dask blames every scan that a dying worker held. Alone, each can only be blamed for itself.
+        for job, failed in suspects.items():
+            alone = client.submit(_run, key, arguments, job, pure=False) if len(suspects) > 1 else failed
+            yield job, attempt(alone.result)
 
 
 def _run(key: str, arguments: dict[str, Any], job: Job) -> Record:

@@ -21,8 +21,10 @@ from nnunet_fbp.predict.outputs import case_outputs, folder_outputs
 from nnunet_fbp.predict.predictor import Predictor
 from nnunet_fbp.predict.record import Record, read_record
 from nnunet_fbp.predict.summary import table_paths, write_summary
-from nnunet_fbp.scans.cases import find_cases, warn_once
-from nnunet_fbp.scans.outputs import ResultFiles, check_outputs
+from nnunet_fbp.scans.cases import warn_once
+from nnunet_fbp.scans.finding import find_cases
+from nnunet_fbp.scans.outputs import ResultFiles, check_outputs, output_paths
+from nnunet_fbp.scans.volumes import ending_of
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,11 @@ class FolderResult:
     def to_check(self) -> dict[str, list[str]]:
         """The reasons of each case whose verdict is "check"."""
         return {name: record["reasons"] for name, record in sorted(self.records.items()) if record["reasons"]}
+
+    @property
+    def unwritten(self) -> dict[str, str]:
+        """Why a case that was labelled lacks one of the files that were asked for."""
+        return {name: record["unwritten"] for name, record in self.records.items() if "unwritten" in record}
 
     def describe(self) -> Iterator[str]:
         """Yield the verdicts, and what the search for the model's orientation found."""
@@ -82,7 +89,8 @@ def predict_folder(
     Args:
         predictor: The model and its options.
         scans: One scan, or a folder of volume files and DICOM series.
-        output: The folder for a label map and a record of each case, and summary.csv.
+        output: The folder for a label map and a record of each case, and summary.csv. For one scan it may be
+            the label map's file, which gets only its record beside it.
         series: Keeps only DICOM series with one of these numbers, UIDs, descriptions or kernel names.
         previous_stage: For a cascade, the folder of its previous stage's label maps.
         resume: Does only the cases that are missing or whose files have changed.
@@ -108,24 +116,27 @@ def predict_folder(
         raise FBPError(f"-part_id must be from 0 to {parts - 1}, one less than -num_parts.")
     predictor.check_previous_stage(previous_stage)
     scans, output, jobs = Path(scans).absolute(), Path(output).absolute(), []
-    for case in find_cases(scans, channels=len(predictor.configuration.channels), series=series, exclude=output):
-        files = ResultFiles.of(case, output, probabilities=predictor.settings.save_probabilities, dicom_seg=dicom_seg)
+    cases = find_cases(scans, channels=len(predictor.configuration.channels), series=series, exclude=output)
+    for case, labels in output_paths(cases, output).items():
+        files = ResultFiles.of(case, labels, probabilities=predictor.settings.save_probabilities, dicom_seg=dicom_seg)
         previous = Path(previous_stage, case.file_name).absolute() if previous_stage else None
         jobs.append(Job(case, files, scans, tuple(series), previous))
     inputs = [path for job in jobs for path in (*job.case.paths, job.previous_stage) if path]
     own, failures, tables = jobs[part::parts], Failures(), table_paths(output, part, parts)
     records = {job.name: record for job in own if resume and (record := _finished(predictor, job))}
     missing = [job for job in own if job.name not in records]
-    outputs = [*folder_outputs(predictor.model, output, tables, jobs), *chain.from_iterable(map(case_outputs, missing))]
-    check_outputs(outputs, inputs, overwrite=overwrite)
+    is_folder = not ending_of(output)
+    shared = folder_outputs(predictor.model, output, tables, jobs) if is_folder else []
+    check_outputs(chain(shared, *map(case_outputs, missing)), inputs, overwrite=overwrite)
     if dry_run:
         return FolderResult({}, failures, list(_describe(predictor, own, failures)))
 
     if resume:
         log.info("%d of %d scans are done already.", len(records), len(own))
-    remove_partials(output, {path.name for job in own for path in job.files.paths})
-    write_json(predictor.model.dataset, output / "dataset.json")
-    write_json(predictor.model.plans, output / "plans.json")
+    remove_partials(jobs[0].files.labels.parent, {path.name for job in own for path in job.files.paths})
+    if is_folder:
+        write_json(predictor.model.dataset, output / "dataset.json")
+        write_json(predictor.model.plans, output / "plans.json")
     outcomes = run_on_cluster(predictor, missing, scheduler) if scheduler else _run_here(predictor, missing)
     shown = predictor.settings.show_progress and len(missing) > 1
     try:
@@ -135,7 +146,8 @@ def predict_folder(
                 for flag in record["flags"]:
                     warn_once(job.name, flag)
     finally:
-        write_summary([job.name for job in own], failures, list(predictor.settings.organs), tables)
+        if is_folder:
+            write_summary([job.name for job in own], failures, list(predictor.settings.organs), tables)
     return FolderResult(records, failures)
 
 

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import cast
 
 import SimpleITK as sitk
 
@@ -44,6 +45,8 @@ class InputScan:
 
     def preprocess(self, configuration: Configuration) -> tuple[Floats, Geometry]:
         """Return a network's input, and how it lies in the scan."""
+        if custom := configuration.custom_preprocessor:
+            return cast(tuple[Floats, Geometry], custom(self.channels, configuration, self.previous_stage))
         geometry = Geometry.of(self.channels, configuration)
         return network_input(self.channels, geometry, configuration, self.previous_stage), geometry
 

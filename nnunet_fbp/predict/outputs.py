@@ -14,7 +14,6 @@ from nnunet_fbp.predict.scores.export import organ_volumes_ml
 from nnunet_fbp.predict.summary import is_summary
 from nnunet_fbp.scans.cases import place_of, volume_file
 from nnunet_fbp.scans.outputs import Output, holds, stamp_of
-from nnunet_fbp.scans.volumes import ending_of
 
 # Text that each of a case's optional files holds, by its ending
 _SIGNS = {".npz": "probabilities.npy", ".pkl": "sitk_stuff", ".dcm": "nnunet-fbp"}
@@ -22,8 +21,6 @@ _SIGNS = {".npz": "probabilities.npy", ".pkl": "sitk_stuff", ".dcm": "nnunet-fbp
 
 def folder_outputs(model: Model, folder: Path, tables: Sequence[Path], jobs: Sequence[Job]) -> Iterator[Output]:
     """Yield the files that the cases of a folder share. `jobs` are the cases that this run will write."""
-    if ending_of(folder):
-        raise FBPError(f"-o takes a folder, and {folder} is the name of a file.")
     if folder.resolve() == model.folder.resolve():
         raise FBPError("The results cannot go into the model's own folder.")
     dataset, plans, names = folder / "dataset.json", folder / "plans.json", {job.name for job in jobs}

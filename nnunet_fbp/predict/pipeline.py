@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-
-import SimpleITK as sitk
+from typing import Any
 
 from nnunet_fbp._support.floats import Floats
 from nnunet_fbp.adaptation.decision import Adaptation, decide
@@ -28,7 +27,7 @@ from nnunet_fbp.preprocessing.geometry import Geometry
 class Prediction:
     """Labels on the scan's grid. `probabilities` is (class, z, y, x), if it was asked for."""
 
-    labels: sitk.Image
+    labels: Any  # a SimpleITK image, until `Predictor.run` gives it the kind of its scan
     record: Record
     geometry: Geometry
     probabilities: Floats | None = None

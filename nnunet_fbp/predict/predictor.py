@@ -5,19 +5,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
-
-import SimpleITK as sitk
+from typing import Any, cast
 
 from atlas import Atlas
 from nnunet_fbp._support.cache import file_digest
-from nnunet_fbp._support.errors import FBPError, naming
+from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import digest
 from nnunet_fbp._support.memory import return_freed_memory
 from nnunet_fbp.adaptation.measuring import measured_profile, profile
 from nnunet_fbp.adaptation.profile import Profile
 from nnunet_fbp.model.configuration import REORIENTING_READERS
 from nnunet_fbp.model.folder import CHECKPOINT, Model
+from nnunet_fbp.model.trainers import installed_trainers
 from nnunet_fbp.predict.engines.conversion import Network
 from nnunet_fbp.predict.engines.ensemble import Ensemble
 from nnunet_fbp.predict.engines.loading import find_device, load_engine
@@ -25,8 +24,10 @@ from nnunet_fbp.predict.inputs import InputScan, LoadedModel
 from nnunet_fbp.predict.locating import organ_locator
 from nnunet_fbp.predict.pipeline import Prediction, run_pipeline
 from nnunet_fbp.predict.settings import Options
-from nnunet_fbp.scans.cases import check_channel
+from nnunet_fbp.preprocessing.custom import with_custom_preprocessor
+from nnunet_fbp.scans.given import GivenScan, as_scan, in_kind_of, is_one_scan
 from nnunet_fbp.scans.grid import check_orientation
+from nnunet_fbp.scans.scan import Scan
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,8 @@ class Predictor:
         self.settings = self.options.resolve(self.model.configuration)
         self.reference = self._reference()
         self.configuration = replace(self.model.configuration, orientation=self._orientation())
+        if not self.options.default_preprocessing:
+            self.configuration = with_custom_preprocessor(self.configuration, self.model)
         self.atlases = [Atlas.load(self.options.atlas)] if self.options.atlas else self.model.atlases
         for atlas in self.atlases:
             self.configuration.labels.check_atlas(atlas, "the model")
@@ -94,7 +97,7 @@ class Predictor:
         """The model as the pipeline takes it. The networks are compiled on first use."""
         model, settings, configuration = self.model, self.settings, self.configuration
         device, shape = find_device(self.options.device), (configuration.input_count, *configuration.patch_size)
-        layers = configuration.architecture, len(configuration.labels.names)
+        layers = configuration.architecture, len(configuration.labels.names), installed_trainers()
         networks = (Network(partial(model.network, fold), shape, [fold.digest, *layers]) for fold in model.folds)
         engines = [load_engine(network, device, full_precision=settings.full_precision) for network in networks]
         ensemble = Ensemble(engines, model.folds[0].mirror_axes if settings.mirror else (), len(shape) == 3)
@@ -109,36 +112,46 @@ class Predictor:
         """A digest of the weights and of every option that can change a result."""
         ignored = ("reference", "atlas", "localizer", "device", "show_progress", "save_probabilities")
         options = {name: value for name, value in vars(self.options).items() if name not in ignored}
+        if not options["default_preprocessing"]:  # Records hold fingerprints from before there was this option.
+            del options["default_preprocessing"]
         files = [file_digest(Path(path)) if path else None for path in (self.options.atlas, self.options.localizer)]
         reference = self.reference.model_dump(mode="json") if self.reference else None
         weights = [fold.digest for fold in self.model.folds]
         return digest([weights, self.model.plans, self.model.dataset, options, files, reference])
 
-    def predict(self, scan: sitk.Image | Sequence[sitk.Image], previous_stage: sitk.Image | None = None) -> sitk.Image:
-        """Return the label map of a scan on its own grid. The arguments and errors are those of `run`."""
+    def predict(self, scan: GivenScan | Sequence[GivenScan], previous_stage: GivenScan | None = None) -> Any:
+        """Return the `labels` of `run`, which has the same arguments and errors."""
         return self.run(scan, previous_stage).labels
 
-    def run(self, scan: sitk.Image | Sequence[sitk.Image], previous_stage: sitk.Image | None = None) -> Prediction:
+    def run(self, scan: GivenScan | Sequence[GivenScan], previous_stage: GivenScan | None = None) -> Prediction:
         """Label a scan, and tell what was measured and done.
 
         Args:
-            scan: A CT in HU, or all the model's channels on one grid.
+            scan: A CT in HU, or a list of the model's channels on one grid. Each may be a file, a DICOM folder, a
+                SimpleITK or nibabel image, or `(array, affine)` with nibabel's axes.
             previous_stage: For a cascade, its previous stage's labels on that grid.
 
         Returns:
-            The `labels`, the `record` that docs/formats.md describes, and `probabilities` if they were asked for.
+            The `labels` in the kind given, or for a path as a SimpleITK image; the `verdict` and its `reasons`; the
+            `record` that docs/formats.md describes; and `probabilities` if they were asked for.
 
         Raises:
             FBPError: If the values are not HU, the geometry is not a CT's, or a channel is missing.
         """
-        channels = [scan] if isinstance(scan, sitk.Image) else list(scan)
-        if len(channels) != len(self.configuration.channels):
-            raise FBPError(f"The model takes {len(self.configuration.channels)} channels, not {len(channels)}.")
+        given = cast(list[GivenScan], [scan] if is_one_scan(scan) else scan)
+        if len(given) != len(self.configuration.channels):
+            raise FBPError(f"The model takes {len(self.configuration.channels)} channels, not {len(given)}.")
         self.check_previous_stage(previous_stage)
-        with naming("The scan"):
-            for number, image in enumerate(channels + ([] if previous_stage is None else [previous_stage])):
-                check_channel(image, channels[0], is_ct=number in self.configuration.ct_channels)
-        return run_pipeline(lambda: InputScan(channels, previous_stage), lambda: self.loaded)
+
+        def read() -> InputScan:
+            scans: list[Scan] = []
+            for number, channel in enumerate(given):
+                scans.append(as_scan(channel, *scans[:1], is_ct=number in self.configuration.ct_channels))
+            previous = None if previous_stage is None else as_scan(previous_stage, scans[0], is_ct=False).image
+            return InputScan([scan.image for scan in scans], previous, scans[0].remarks)
+
+        prediction = run_pipeline(read, lambda: self.loaded)
+        return replace(prediction, labels=in_kind_of(given[0], prediction.labels))
 
     def check_previous_stage(self, given: object) -> None:
         """Refuse a cascade without its previous stage's labels, and any other model with them."""

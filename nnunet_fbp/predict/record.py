@@ -71,7 +71,9 @@ class Record(Origin):
     prior: PriorEntry
     volumes_ml: dict[str, float | None]
     organs: dict[str, Json]
+    labels: dict[str, int]
     stock_postprocessing: NotRequired[str]
+    unwritten: NotRequired[str]
 
 
 def assemble_record(
@@ -115,6 +117,7 @@ def assemble_record(
             "step_size": model.settings.step_size,
         },
         prior=prior,
+        labels=model.configuration.labels.by_name,
         volumes_ml=verdict.volumes_ml,
         organs={name: {"quality": round(o.quality, 3), "is_cut": o.is_cut} for name, o in verdict.organs.items()},
     )

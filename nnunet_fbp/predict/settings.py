@@ -47,6 +47,7 @@ class Options:
     reference: Reference | None = None
     gaussian: bool = False
     model_orientation: str | None = None
+    default_preprocessing: bool = False
     prior: bool = True
     atlas: Path | str | None = None
     crop: bool = True

@@ -60,7 +60,7 @@ def _row(name: str, record: Record) -> Json:
         "status": "done",
         **{column: record["adaptation"].get(key) for column, key in _KERNEL.items()},
         **{f"{organ}_ml": ml for organ, ml in record["volumes_ml"].items()},
-        "notes": "; ".join(record["flags"]),
+        "notes": "; ".join(filter(None, [record.get("unwritten"), *record["flags"]])),
         "verdict": record.get("verdict", "check"),
         "reasons": "; ".join(reasons_of(record)),
         "cut_organs": "; ".join(organ for organ, entry in organs.items() if entry["is_cut"]),

@@ -33,15 +33,16 @@ class Geometry:
         return cls.on(uncut.grid, configuration, crop)
 
     @classmethod
-    def on(cls, grid: Grid, configuration: Configuration, crop: Box | None = None) -> Self:
-        """Return the geometry of a grid whose crop is known."""
+    def on(cls, grid: Grid, configuration: Configuration, crop: Box | None = None, shape: Sequence[int] = ()) -> Self:
+        """Return the geometry of a grid whose crop is known, and perhaps the `shape` that it is resampled to."""
         axes, flips = reorientation(grid.orientation, configuration.orientation or grid.orientation)
         axes = tuple(axes[i] for i in configuration.transpose)
         flipped = tuple(i for i, source in enumerate(configuration.transpose) if flips[source])
         crop = crop or whole([grid.shape_zyx[axis] for axis in axes])
         from_mm = tuple(grid.spacing_mm[::-1][axis] for axis in axes)
-        to_mm = (from_mm[0], *configuration.spacing_mm)[-3:]
+        to_mm = (from_mm[0], *configuration.spacing_mm)[-3:] if configuration.resamples else from_mm
         sizes = [(n, max(1, round(a / b * n))) for n, a, b in zip(shape_of(crop), from_mm, to_mm, strict=True)]
+        sizes = list(zip(shape_of(crop), shape, strict=True)) if shape else sizes
         inward = zip(sizes, configuration.image_interpolation.orders(from_mm, to_mm), strict=True)
         outward = zip(sizes, configuration.score_interpolation.orders(to_mm, from_mm), strict=True)
         to_network = tuple(AxisMap(native, network, order) for (native, network), order in inward)

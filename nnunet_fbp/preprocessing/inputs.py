@@ -31,10 +31,14 @@ def network_input(
             array, channel = _z_scored_in_mask(array, arrays), replace(channel, scheme="NoNormalization")
         _resample_channel(array, channel, geometry, target)
     if previous is not None:
-        labels = network_labels(previous, geometry)
-        for target, value in zip(result[len(arrays) :], configuration.previous_labels, strict=True):
-            target[:] = labels == value
+        result[len(arrays) :] = previous_stage_masks(previous, geometry, configuration)
     return result
+
+
+def previous_stage_masks(previous: sitk.Image, geometry: Geometry, configuration: Configuration) -> list[NDArray[Any]]:
+    """Return a mask on the network's grid for each label of a cascade's previous stage."""
+    labels = network_labels(previous, geometry)
+    return [labels == value for value in configuration.previous_labels]
 
 
 def _resample_channel(array: NDArray[Any], channel: Channel, geometry: Geometry, target: Floats) -> None:

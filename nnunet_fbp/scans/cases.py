@@ -1,10 +1,8 @@
-"""Finding the scans under a path, and giving each a name of its own."""
+"""A case: one scan with its name, and where to read each of its channels."""
 
 import logging
 import os
-import re
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -13,24 +11,23 @@ from typing import Protocol
 import SimpleITK as sitk
 
 from nnunet_fbp._support.errors import FBPError, naming
-from nnunet_fbp._support.files import Json, digest
+from nnunet_fbp._support.files import Json
 from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.scans.scan import Scan, check_finite, check_geometry, check_hounsfield
 from nnunet_fbp.scans.volumes import VolumeFile
 
 log = logging.getLogger(__name__)
 
-RESERVED_NAMES = ("dataset", "plans")  # nnU-Net's own JSON files in a folder of predictions
-
 
 class Source(Protocol):
-    """A volume file or a DICOM series."""
+    """A volume file or a DICOM series, which may be in a zip."""
 
     @property
     def paths(self) -> tuple[Path, ...]: ...
     @property
     def ending(self) -> str: ...
     def manifest(self) -> Json: ...
+    def moved(self, old: Path, new: Path) -> "Source": ...
     def read(self) -> Scan: ...
 
 
@@ -60,7 +57,7 @@ class Case:
     @property
     def is_dicom(self) -> bool:
         """Whether the scan is a DICOM series."""
-        return not isinstance(self.sources[0], VolumeFile)
+        return "files" in self.sources[0].manifest()
 
     def read(self, ct_channels: Collection[int] = (0,)) -> list[Scan]:
         """Read and check every channel."""
@@ -104,9 +101,9 @@ def volume_file(path: Path | str) -> VolumeFile:
     raise FBPError(f"{path} is not a NIfTI, NRRD or MetaImage file.")
 
 
-def read_labels(path: Path | str, scan: sitk.Image | None = None) -> Scan:
+def read_labels(path: Path | str | Source, scan: sitk.Image | None = None) -> Scan:
     """Read a label map as unsigned integers, checking that it lies on the grid of its `scan`."""
-    source = volume_file(path)
+    source = volume_file(path) if isinstance(path, Path | str) else path
     with naming(path):
         labels = source.read()
         array = sitk.GetArrayViewFromImage(labels.image)
@@ -116,96 +113,3 @@ def read_labels(path: Path | str, scan: sitk.Image | None = None) -> Scan:
         if scan is not None and not Grid.of(scan).matches(Grid.of(labels.image)):
             raise FBPError("it is not on its scan's grid: their shapes, spacings, origins or directions differ.")
     return replace(labels, image=sitk.Cast(labels.image, sitk.sitkUInt8 if high < 256 else sitk.sitkUInt16))
-
-
-def find_cases(
-    path: Path | str, *, channels: int = 1, series: Sequence[str] = (), exclude: Path | None = None
-) -> list[Case]:
-    """Return the cases in a file or in a folder and all below it, sorted by name.
-
-    Args:
-        path: A volume file, or a folder of volume files and DICOM series.
-        channels: With more than one, files are joined by their endings _0000, _0001 and so on.
-        series: Keeps only DICOM series that match one of these.
-        exclude: A folder to stay out of, such as that of the results.
-    """
-    path = Path(path)
-    if not path.exists():
-        raise FBPError(f"{path} does not exist.")
-    root = path if path.is_dir() else path.parent
-    files = list(_walk(path, exclude)) if path.is_dir() else [path]
-    volumes = {file: source for file in files if (source := VolumeFile.of(file))}
-    others = [file for file in files if file not in volumes and file.suffix.lower() != ".json"]
-    cases = _volume_cases(volumes.values(), root, channels) + (_dicom_cases(others, root, series) if others else [])
-    if not cases:
-        raise FBPError(f"{path} holds no scan: no NIfTI, NRRD or MetaImage file, and no matching axial CT series.")
-    cases = [
-        case if len(case.sources) == channels else replace(case, fault=case.fault or _channel_fault(channels))
-        for case in cases
-    ]
-    return sorted(_with_unique_names(cases, root), key=lambda case: case.name)
-
-
-def _walk(folder: Path, exclude: Path | None) -> Iterator[Path]:
-    seen = {exclude.resolve()} if exclude else set()
-    for parent, folders, names in os.walk(folder, followlinks=True, onerror=_refuse):
-        seen.add(Path(parent).resolve())
-        folders[:] = sorted(f for f in folders if _is_shown(f) and Path(parent, f).resolve() not in seen)
-        yield from (
-            Path(parent, name) for name in sorted(names) if _is_shown(name) and not Path(parent, name).is_fifo()
-        )
-
-
-def _refuse(error: OSError) -> None:
-    raise error
-
-
-def _is_shown(name: str) -> bool:
-    return not name.startswith((".", "__MACOSX"))
-
-
-def _channel_fault(channels: int) -> str:
-    return f"the model needs {channels} channels, in files that end in _0000 to _{channels - 1:04}."
-
-
-def _volume_cases(volumes: Iterable[VolumeFile], root: Path, channels: int) -> list[Case]:
-    groups: dict[tuple[str, object], list[VolumeFile]] = defaultdict(list)
-    for volume in volumes:
-        stem = re.sub(r"(?<=.)_0000$" if channels == 1 else r"(?<=.)_\d{4}$", "", volume.stem)
-        name = "_".join([*volume.path.parent.relative_to(root).parts, stem])
-        groups[name, volume.path if channels == 1 else (volume.path.parent, volume.ending)].append(volume)
-    cases = []
-    for (name, _), sources in groups.items():
-        in_order = channels == 1 or all(source.stem.endswith(f"_{i:04}") for i, source in enumerate(sources))
-        cases.append(Case(name, tuple(sources), None if in_order else _channel_fault(channels)))
-    return cases
-
-
-def _dicom_cases(files: Sequence[Path], root: Path, wanted: Sequence[str]) -> list[Case]:
-    from nnunet_fbp.scans.dicom.series import sort_series
-
-    found = sort_series(files)
-    for reason, count in found.skipped.items():
-        log.info("Skipped %d DICOM images: %s.", count, reason)
-
-    def name_of(folder: Path) -> str:
-        return "_".join(folder.relative_to(root).parts) or root.resolve().name
-
-    folders = {series.key: Path(os.path.commonpath([p.parent for p in series.paths])) for series in found.series}
-    shared = Counter(folders.values())
-    cases = []
-    for series in found.series:
-        if not wanted or any(map(series.matches, wanted)):
-            folder = folders[series.key]
-            suffix = f"_{re.sub(r'[^0-9]', '', series.number)}_{series.key}" if shared[folder] > 1 else ""
-            cases.append(Case(name_of(folder) + suffix, (series,)))
-    fault = "the DICOM header is truncated or damaged."
-    return cases + [Case(name_of(path), (VolumeFile(path, ".nii.gz"),), fault) for path in found.damaged]
-
-
-def _with_unique_names(cases: Sequence[Case], root: Path) -> Iterator[Case]:
-    """Tell apart names that are equal, if only on a disk that ignores letter case."""
-    taken = Counter([*RESERVED_NAMES, *(case.name.casefold() for case in cases)])
-    for case in cases:
-        mark = digest(case.sources[0].paths[0].relative_to(root).as_posix())[:6]
-        yield case if taken[case.name.casefold()] == 1 else replace(case, name=f"{case.name}_{mark}")

@@ -14,7 +14,7 @@ from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import digest
 from nnunet_fbp._support.threads import thread_imap
 from nnunet_fbp.scans.cases import Case, volume_file
-from nnunet_fbp.scans.volumes import ending_of, sealed
+from nnunet_fbp.scans.volumes import ending_of, sealed, writable_ending
 
 _STAMP_WITHIN_BYTES = 2**16
 _MOST_VOLUMES_IN_MEMORY = 2
@@ -30,13 +30,14 @@ class ResultFiles:
     dicom_seg: Path | None = None
 
     @classmethod
-    def of(cls, case: Case, folder: Path, *, probabilities: bool = False, dicom_seg: bool = False) -> "ResultFiles":
-        """Name a case's files in a folder of results."""
+    def of(cls, case: Case, labels: Path, *, probabilities: bool = False, dicom_seg: bool = False) -> "ResultFiles":
+        """Name a case's files after its label map."""
+        folder, name = labels.parent, labels.name[: -len(ending_of(labels) or "") or None]
         return cls(
-            folder / case.file_name,
-            record_path(folder, case.name),
-            folder / f"{case.name}.npz" if probabilities else None,
-            folder / f"{case.name}.seg.dcm" if dicom_seg and case.is_dicom else None,
+            labels,
+            record_path(folder, name),
+            folder / f"{name}.npz" if probabilities else None,
+            folder / f"{name}.seg.dcm" if dicom_seg and case.is_dicom else None,
         )
 
     @property
@@ -90,8 +91,10 @@ def holds(path: Path, text: str) -> bool:
 
 def output_paths(cases: Sequence[Case], output: Path) -> dict[Case, Path]:
     """Return where each case's image goes: into the folder `output`, or to that file if it names one."""
-    if ending_of(output) and len(cases) > 1:
-        raise FBPError(f"There are {len(cases)} scans, so {output} must be a folder.")
+    if ending_of(output):
+        writable_ending(output)
+        if len(cases) > 1:
+            raise FBPError(f"There are {len(cases)} scans, so {output} must be a folder.")
     return {case: output if ending_of(output) else output / case.file_name for case in cases}
 
 

@@ -1,5 +1,6 @@
 """A scan in memory, and the checks that it is one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp.kernel.stack import PADDING_BELOW_HU
 
 MOST_VOXELS = 2**31  # 1024 × 1024 × 2048
+MOST_COMPRESSION = 1032  # which deflate reaches on nothing but zeros
+NO_ORIENTATION = "the header gives no orientation: LPS is assumed, so check left and right"
 KERNEL_NAME_TAG = "0018|1210"
 _SPACING_MM, _LONGEST_MM = (0.05, 30.0), 8000  # Beyond these, the header's units are wrong.
 _LEAST_VOLUME = 0.5  # of the parallelepiped of the three unit directions
@@ -63,7 +66,14 @@ def check_geometry(image: sitk.Image) -> None:
     if not plausible or (spacing * image.GetSize()).max() > _LONGEST_MM:
         sizes = " × ".join(f"{mm:g}" for mm in spacing)
         raise FBPError(f"a spacing of {sizes} mm is not a CT scan's. Check the header's units.")
-    if abs(np.linalg.det(np.reshape(image.GetDirection(), (3, 3)))) < _LEAST_VOLUME:
+    check_axes(image.GetDirection())
+    if not np.isfinite(image.GetOrigin()).all():
+        raise FBPError("its origin is not a number. Check the header.")
+
+
+def check_axes(direction: Sequence[float]) -> None:
+    """Refuse a direction matrix, given row by row, whose axes span no proper volume."""
+    if not np.isfinite(direction).all() or abs(np.linalg.det(np.reshape(direction, (3, 3)))) < _LEAST_VOLUME:
         raise FBPError("its axes are far from perpendicular. Check the header.")
 
 

@@ -1,12 +1,10 @@
 """Files that hold a whole volume: NIfTI, NRRD and MetaImage."""
 
 import re
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Self, cast
 
 import numpy as np
@@ -15,14 +13,14 @@ from isal import isal_zlib
 
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import Json, replacing
-from nnunet_fbp.scans.nifti import is_nifti, read_nifti, write_nifti
-from nnunet_fbp.scans.scan import Scan, check_size
+from nnunet_fbp.scans.itk_formats import IMAGE_IO, Header, read_with_itk, write_with_itk
+from nnunet_fbp.scans.nifti import is_nifti, read_nifti, voxel_file, write_nifti
+from nnunet_fbp.scans.scan import Scan
 
 DEFAULT_ENDING = ".nii.gz"
 # A file's ending -> the ending of its results. A header apart from its voxels cannot be written whole.
-_ENDINGS = {".nii.gz": ".nii.gz", ".nii": ".nii", ".nrrd": ".nrrd", ".nhdr": ".nrrd", ".mha": ".mha", ".mhd": ".mha"}
-_ITK_READERS = {".nrrd": "NrrdImageIO", ".mha": "MetaImageIO"}
-_STAMP_KEY = "nnunet_fbp"
+_ENDINGS = {".nii.gz": ".nii.gz", ".nii": ".nii", ".nrrd": ".nrrd", ".mha": ".mha"}
+_ENDINGS |= {".hdr": ".nii.gz", ".hdr.gz": ".nii.gz", ".nhdr": ".nrrd", ".mhd": ".mha"}
 _DAMAGE: tuple[type[Exception], ...] = (EOFError, OSError, RuntimeError, cast(type[Exception], isal_zlib.error))
 
 
@@ -59,10 +57,17 @@ class VolumeFile:
         """The file's name without its ending."""
         return self.path.name[: -len(ending_of(self.path) or self.path.suffix) or None]
 
-    @property
+    @cached_property
     def paths(self) -> tuple[Path, ...]:
-        """The files that are read."""
+        """The files that are read: this one, and any that hold its voxels."""
+        with suppress(OSError):  # Reading will name the fault.
+            others = Header.read(self.path).data_files if self.ending in IMAGE_IO else [voxel_file(self.path)]
+            return tuple(dict.fromkeys([self.path, *filter(Path.is_file, others)]))
         return (self.path,)
+
+    def moved(self, old: Path, new: Path) -> Self:
+        """Return the file as it is once a folder above it has moved."""
+        return replace(self, path=new / self.path.relative_to(old))
 
     def __str__(self) -> str:
         return str(self.path)
@@ -74,32 +79,10 @@ class VolumeFile:
     def read(self) -> Scan:
         """Read the file."""
         try:
-            return self._read_with_itk() if self.ending in _ITK_READERS else read_nifti(self.path)
+            return read_with_itk(self.path, self.ending) if self.ending in IMAGE_IO else read_nifti(self.path)
         except _DAMAGE as error:
-            cause = re.sub(r"\s+", " ", str(error).strip().splitlines()[-1])
+            cause = re.sub(r"\s+", " ", str(error).strip().rpartition("\n")[2])
             raise FBPError(f"the file is truncated, damaged or unreadable ({cause}).") from None
-
-    @contextmanager
-    def _itk_reader(self) -> Iterator[sitk.ImageFileReader]:
-        with TemporaryDirectory() as folder:
-            path = self.path
-            if self.ending == ".mha" and path.suffix not in (".mha", ".mhd"):  # ITK goes by the ending alone.
-                path = Path(shutil.copyfile(path, Path(folder, "scan.mha")))
-            reader = sitk.ImageFileReader()
-            reader.SetImageIO(_ITK_READERS[self.ending])
-            reader.SetFileName(str(path))
-            reader.ReadImageInformation()
-            check_size((*reader.GetSize(), reader.GetNumberOfComponents()))
-            yield reader
-
-    def _read_with_itk(self) -> Scan:
-        with self._itk_reader() as reader:
-            image = reader.Execute()
-        stamp = image.GetMetaData(_STAMP_KEY) if image.HasMetaDataKey(_STAMP_KEY) else ""
-        if image.GetDimension() == 4:
-            image = image[:, :, :, 0]
-        is_vector = "vector" in image.GetPixelIDTypeAsString()
-        return Scan(sitk.VectorIndexSelectionCast(image, 0) if is_vector else image, stamp=stamp)
 
 
 def sealed(stamp: str, image: sitk.Image) -> str:
@@ -112,18 +95,16 @@ def sealed(stamp: str, image: sitk.Image) -> str:
 
 def write_volume(image: sitk.Image, path: Path, nifti_header: object = None, stamp: str = "") -> None:
     """Write an image whole, in the format of the path's ending and with the geometry of a scan's own header."""
-    ending = ending_of(path)
-    if ending not in _ENDINGS.values():
-        raise FBPError(f"{path} must end in one of {', '.join(dict.fromkeys(_ENDINGS.values()))}.")
-    stamp = stamp and sealed(stamp, image)
+    ending, stamp = writable_ending(path), stamp and sealed(stamp, image)
     with replacing(path) as partial:
-        if ending not in _ITK_READERS:
+        if ending in IMAGE_IO:
+            write_with_itk(image, partial, ending, stamp)
+        else:
             write_nifti(image, partial, nifti_header, stamp)
-            return
-        if stamp:
-            image.SetMetaData(_STAMP_KEY, stamp)
-        try:
-            sitk.WriteImage(image, partial, useCompression=True, compressionLevel=1, imageIO=_ITK_READERS[ending])
-            sitk.ReadImage(partial, imageIO=_ITK_READERS[ending])  # ITK does not notice a full disk.
-        except RuntimeError as error:
-            raise OSError(f"{path} could not be written. Is the disk full?") from error
+
+
+def writable_ending(path: Path) -> str:
+    """Return the ending of a volume that is to be written, or refuse it."""
+    if (ending := ending_of(path)) is None or _ENDINGS[ending] != ending:
+        raise FBPError(f"{path} must end in one of {', '.join(dict.fromkeys(_ENDINGS.values()))}.")
+    return ending

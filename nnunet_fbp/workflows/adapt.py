@@ -11,7 +11,8 @@ from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp.adaptation.decision import Adaptation, decide
 from nnunet_fbp.adaptation.measuring import measure, measure_cases, measured_profile, names_profile
 from nnunet_fbp.adaptation.profile import Profile
-from nnunet_fbp.scans.cases import Case, find_cases
+from nnunet_fbp.scans.cases import Case
+from nnunet_fbp.scans.finding import find_cases
 from nnunet_fbp.scans.outputs import Output, check_outputs, output_paths, stamp_of
 from nnunet_fbp.scans.volumes import write_volume
 

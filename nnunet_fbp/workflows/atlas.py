@@ -13,7 +13,8 @@ from nnunet_fbp.evaluation.runs import Run, description_of
 from nnunet_fbp.model.dataset import Dataset
 from nnunet_fbp.model.labels import Labels
 from nnunet_fbp.predict.record import prior_entry
-from nnunet_fbp.scans.cases import Case, find_cases, read_labels
+from nnunet_fbp.scans.cases import Case, read_labels
+from nnunet_fbp.scans.finding import find_cases
 from nnunet_fbp.scans.outputs import Output, check_outputs, output_paths, stamp_of
 from nnunet_fbp.scans.volumes import write_volume
 
@@ -51,7 +52,7 @@ def apply_atlas(
         if case.name not in by_name:
             raise FBPError(f"{scans} holds no scan of this name.")
         [scan] = by_name[case.name].read()
-        given = read_labels(case.sources[0].paths[0], scan.image)
+        given = read_labels(case.sources[0], scan.image)
         prior = Prior.of(scan.image, atlases)
         prior = prior if is_named else prior.recognised(given.image)
         result, changes = prior.review(given.image)

@@ -15,7 +15,8 @@ from nnunet_fbp._support.memory import keep_freed_memory
 from nnunet_fbp.model.dataset import Dataset
 from nnunet_fbp.model.folder import LOCALIZER_KEY, Model
 from nnunet_fbp.model.roots import names_folder
-from nnunet_fbp.scans.cases import Case, find_cases
+from nnunet_fbp.scans.cases import Case
+from nnunet_fbp.scans.finding import find_cases
 from nnunet_fbp.scans.volumes import VolumeFile
 
 if TYPE_CHECKING:

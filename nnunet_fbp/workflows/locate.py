@@ -8,7 +8,7 @@ import SimpleITK as sitk
 from localizer import Localizer, OrganBox
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp.predict.locating import compiled
-from nnunet_fbp.scans.cases import find_cases
+from nnunet_fbp.scans.finding import find_cases
 from nnunet_fbp.scans.outputs import Output, check_outputs, stamp_of
 from nnunet_fbp.scans.volumes import write_volume
 

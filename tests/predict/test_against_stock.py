@@ -9,13 +9,15 @@ import pytest
 import SimpleITK as sitk
 import torch
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
+from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 
-from nnunet_fbp import Predictor
+from nnunet_fbp import FBPError, Predictor
 from nnunet_fbp.cli.predict import main
 from nnunet_fbp.predict.engines.conversion import Network
 from nnunet_fbp.predict.engines.loading import load_engine, torch_engine
 from tests.support.bodies import array, like, small_scan
-from tests.support.models import stock_model
+from tests.support.models import narrowed_model, stock_model
 
 REGIONS = {"background": 0, "whole": [1, 2], "core": 2}
 MANY = {"background": 0} | {f"class {value}": value for value in range(1, 8)}
@@ -45,16 +47,108 @@ def fbp(*arguments):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_exact_equals_stock(tmp_path, kind):
-    model, scan = stock_model(tmp_path / "model", **KINDS[kind]), small_scan()
+    model = stock_model(tmp_path / "model", **KINDS[kind])
+    assert_equals_stock(tmp_path, model, len(KINDS[kind].get("schemes", "1")), is_cascade=kind == "cascade")
+
+
+def edit_plans(model, change):
+    plans = json.loads((model / "plans.json").read_text())
+    change(plans, plans["configurations"]["base"])
+    (model / "plans.json").write_text(json.dumps(plans))
+    return model
+
+
+def without_resampling(_, configuration):
+    for kind in ("data", "seg", "probabilities"):
+        configuration |= {f"resampling_fn_{kind}": "no_resampling_hack", f"resampling_fn_{kind}_kwargs": {}}
+
+
+def earliest(plans, _):
+    plans["foreground_intensity_properties_by_modality"] = plans.pop("foreground_intensity_properties_per_channel")
+
+
+@pytest.mark.parametrize("change", [without_resampling, earliest])
+def test_unusual_plans_equal_stock(tmp_path, change):
+    assert_equals_stock(tmp_path, edit_plans(stock_model(tmp_path / "model"), change))
+
+
+def test_a_preprocessor_of_the_models_own_is_run_or_refused_or_waived(tmp_path, monkeypatch):
+    class Negating(DefaultPreprocessor):
+        def run_case_npy(self, data, *others):
+            return super().run_case_npy(-500 - data, *others)
+
+    model = edit_plans(stock_model(tmp_path / "model"), lambda _, own: own.update(preprocessor_name="Negating"))
+    with pytest.raises(FBPError, match="Negating, which is not installed"):
+        Predictor(model)
+    waived = array(Predictor(model, default_preprocessing=True).predict(small_scan()))
+    monkeypatch.setattr(ConfigurationManager, "preprocessor_class", Negating)
+    assert_equals_stock(tmp_path, model)
+    assert np.mean(array(Predictor(model).predict(small_scan())) == waived) < 0.9
+
+
+TRAINER = """
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
+
+class {name}(nnUNetTrainer):
+    @staticmethod
+    def build_network_architecture({parameters}, enable_deep_supervision=True):
+        name, kwargs, imports, *counts = {values}
+        kwargs = kwargs | {{"nonlin": "torch.nn.Tanh", "nonlin_kwargs": {{}}}}
+        return get_network_from_plans(name, kwargs, imports, *counts, deep_supervision=enable_deep_supervision)
+"""
+FROM_MANAGER = '*configuration_manager.configuration["architecture"].values(), 1, 3'
+SIGNATURES = {
+    "Newest": ("plans_manager, configuration_manager, inputs, outputs", FROM_MANAGER),
+    "Older": ("a, b, c, d, e", "a, b, c, d, e"),
+    "Oldest": ("plans_manager, dataset_json, configuration_manager, inputs", FROM_MANAGER),
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_trainer_that_is_installed_later_defines_the_network(tmp_path, monkeypatch, name):
+    model, (parameters, values) = stock_model(tmp_path / "model", trainer=name), SIGNATURES[name]
+    (tmp_path / "trainers").mkdir()
+    monkeypatch.setenv("nnUNet_extTrainer", str(tmp_path / "trainers"))
+    before = array(Predictor(model, exact=True).predict(small_scan()))
+    (tmp_path / f"trainers/{name}.py").write_text(TRAINER.format(name=name, parameters=parameters, values=values))
+    assert np.mean(array(Predictor(model, exact=True).predict(small_scan())) == before) < 0.999
+    if name != "Oldest":  # which nnU-Net no longer runs
+        assert_equals_stock(tmp_path, model)
+
+
+def test_a_model_of_version_1_is_named_as_such(tmp_path):
+    (tmp_path / "nnUNetTrainerV2__nnUNetPlansv2.1").mkdir()
+    (tmp_path / "nnUNetTrainerV2__nnUNetPlansv2.1/plans.pkl").touch()
+    with pytest.raises(FBPError, match="nnU-Net v1"):
+        Predictor(tmp_path)
+
+
+@pytest.mark.parametrize("number", range(9))
+def test_published_plans_equal_stock(data, tmp_path, number):
+    source = sorted((data / "plans").iterdir())[number]
+    plans, dataset = (json.loads((source / name).read_text()) for name in ("plans.json", "dataset.json"))
+    names = list(plans["configurations"])
+    for name in names if os.environ.get("NNUNET_FBP_ALL_PLANS") else [names[-1 - number % 2 * (len(names) - 1)]]:
+        model = narrowed_model(tmp_path / name / "model", plans, dataset, name)
+        configuration = Predictor(model).configuration
+        spacing = np.array((5, *configuration.spacing_mm)[-3:])[np.argsort(configuration.transpose)][::-1]
+        (scan := small_scan()).SetSpacing((spacing * [1.3, 1.7, 0.9]).tolist())
+        channels, is_cascade = len(configuration.channels), bool(configuration.previous_stage)
+        assert_equals_stock(tmp_path / name, model, channels, is_cascade=is_cascade, scan=scan)
+
+
+def assert_equals_stock(tmp_path, model, channels=1, *, is_cascade=False, scan=None):
+    scan = small_scan() if scan is None else scan
     values = array(scan) + np.random.default_rng(0).integers(1, 40, array(scan).shape)
     values[:, :3] = 0  # which nnU-Net crops away
-    files = [tmp_path / f"in/case_{i:04}.nii.gz" for i in range(len(KINDS[kind].get("schemes", "1")))]
+    files = [tmp_path / f"in/case_{i:04}.nii.gz" for i in range(channels)]
     for folder in ("in", "previous", "stock"):
         (tmp_path / folder).mkdir()
     for i, file in enumerate(files):
         sitk.WriteImage(sitk.DICOMOrient(like(np.roll(values, 5 * i, 0).astype(np.int16), scan), "LAS"), file)
     sitk.WriteImage(sitk.ReadImage(files[0]) > 50, tmp_path / "previous/case.nii.gz")
-    previous = str(tmp_path / "previous") if kind == "cascade" else None
+    previous = str(tmp_path / "previous") if is_cascade else None
 
     stock = nnUNetPredictor(device=torch.device("cpu"), allow_tqdm=False)
     stock.initialize_from_trained_model_folder(str(model), None)

@@ -3,11 +3,15 @@
 import csv
 import gc
 import json
+import os
 import resource
+import shutil
 import signal
 import subprocess
 import time
 
+import dask
+import distributed
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -205,6 +209,33 @@ def test_a_model_that_cannot_be_loaded_stops_the_run_and_no_scan_is_blamed(model
     with pytest.raises(FBPError, match="livr"):
         predict_folder(Predictor(model, boxes={"first": "livr"}), cohort[0], tmp_path)
     assert {row["status"] for row in table(tmp_path / "summary.csv").values()} == {"not reached"}
+
+
+def test_a_dicom_seg_that_cannot_be_written_costs_nothing_else(model, tmp_path, capsys):
+    write_series(tmp_path / "in/ct", [0, 3, 6], FrameOfReferenceUID="")
+    assert main(arguments(model, tmp_path / "in", tmp_path / "out", "--dicom-seg")) == 1
+    row = table(tmp_path / "out/summary.csv")["ct"]
+    assert (row["status"], float(row["first_ml"]) > 0, len(results(tmp_path / "out"))) == ("done", True, 1)
+    assert all("ct.seg.dcm could not be written" in text for text in (row["notes"], capsys.readouterr().err))
+
+
+def test_a_scan_that_kills_its_worker_is_the_only_one_blamed(model, cohort, tmp_path):
+    def doom():
+        run = Job.run
+        Job.run = lambda job, *others: (time.sleep(1), os._exit(1)) if job.name == "case00" else run(job, *others)
+
+    class Doom(distributed.WorkerPlugin):
+        def setup(self, worker):
+            doom()
+
+    for path in sorted(cohort[0].iterdir())[:3]:
+        shutil.copy(path, tmp_path)
+    options = {"n_workers": 1, "threads_per_worker": 3, "host": "127.0.0.1", "dashboard_address": None}
+    with dask.config.set({"distributed.scheduler.allowed-failures": 0}), distributed.LocalCluster(**options) as cluster:
+        with distributed.Client(cluster) as client:
+            client.register_plugin(Doom())
+        result = predict_folder(Predictor(model), tmp_path, tmp_path / "out", scheduler=cluster.scheduler_address)
+    assert (list(result.failures), sorted(result.records)) == (["case00"], ["case01", "case02"])
 
 
 def test_a_cluster_that_loses_a_worker_gives_the_local_labels(model, cohort, tmp_path):

@@ -7,7 +7,8 @@ import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
 from nnunet_fbp import FBPError
-from nnunet_fbp.scans.cases import find_cases, read_labels
+from nnunet_fbp.scans.cases import read_labels
+from nnunet_fbp.scans.finding import find_cases
 from nnunet_fbp.scans.grid import Grid, reorientation
 from nnunet_fbp.scans.nifti import ras_affine
 from nnunet_fbp.scans.volumes import write_volume
@@ -110,7 +111,7 @@ def test_the_sform_wins_with_a_note_and_results_keep_both_forms(tmp_path):
     nib.save(nib.Nifti1Image(XYZ, None, file.header), tmp_path / "scan.nii")
     scan = read(tmp_path / "scan.nii")
     assert ras_affine(Grid.of(scan.image)) == pytest.approx(sheared)
-    assert "sform is used" in scan.notes[0]
+    assert "sform is used" in scan.remarks.notes[0]
     write_volume(scan.image, tmp_path / "out.nii", scan.nifti_header)
     header = nib.load(tmp_path / "out.nii").header
     assert header.get_sform() == pytest.approx(sheared)

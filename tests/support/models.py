@@ -1,5 +1,6 @@
 """Tiny stock nnU-Net model folders with random weights."""
 
+import copy
 import json
 
 import numpy as np
@@ -83,9 +84,26 @@ def stock_model(
     }
     dataset = {"channel_names": {str(i): "CT" for i in range(len(schemes))}, "labels": labels, "file_ending": ".nii.gz"}
     dataset |= {"regions_class_order": regions_order} if regions_order else {}
-    manager, architecture = PlansManager(plans), configuration["architecture"]
+    return _with_weights(folder, plans, dataset, "used", folds, trainer, gain, mirror_axes)
+
+
+def narrowed_model(folder, plans, dataset, name):
+    """Someone's plans, with a few features in each stage."""
+    plans = copy.deepcopy(plans)
+    for values in plans["configurations"].values():
+        if "architecture" in values:
+            kwargs = values["architecture"]["arch_kwargs"]
+            kwargs["features_per_stage"] = [4] * kwargs["n_stages"]
+        elif "UNet_base_num_features" in values:
+            values |= {"UNet_base_num_features": 4, "unet_max_num_features": 4}
+    return _with_weights(folder, plans, dataset | {"file_ending": ".nii.gz"}, name)
+
+
+def _with_weights(folder, plans, dataset, name, folds=1, trainer="nnUNetTrainer", gain=10.0, mirror_axes=None):
+    manager = PlansManager(copy.deepcopy(plans))
+    architecture = manager.get_configuration(name).configuration["architecture"]
     counts = (
-        determine_num_input_channels(manager, "used", dataset),
+        determine_num_input_channels(manager, name, dataset),
         manager.get_label_manager(dataset).num_segmentation_heads,
     )
     for fold in range(folds):
@@ -98,7 +116,7 @@ def stock_model(
         (folder / f"fold_{fold}").mkdir(parents=True)
         content = {
             "network_weights": network.state_dict(),
-            "init_args": {"configuration": "used", "device": torch.device("cpu")},
+            "init_args": {"configuration": name, "device": torch.device("cpu")},
             "trainer_name": trainer,
             "inference_allowed_mirroring_axes": mirror_axes,
             "logging": {"losses": [np.float32(1), np.float64(2)]},

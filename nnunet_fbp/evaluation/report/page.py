@@ -23,7 +23,8 @@ from nnunet_fbp.evaluation.scoring import FILE_NAME, Evaluation
 from nnunet_fbp.model.dataset import Dataset
 from nnunet_fbp.model.labels import Labels
 from nnunet_fbp.predict.summary import read_failures
-from nnunet_fbp.scans.cases import Case, find_cases
+from nnunet_fbp.scans.cases import Case
+from nnunet_fbp.scans.finding import find_cases
 from nnunet_fbp.scans.outputs import check_outputs, stamp_of
 
 log = logging.getLogger(__name__)
@@ -66,6 +67,7 @@ def report(
     runs = {name: Run(path) for name, path in (evaluation.methods if evaluation else {"": folder}).items()}
     description = description_of(*filter(None, [truth]), *runs.values())
     by_name = Labels.from_dataset(description).by_name if "labels" in description else {}
+    by_name = by_name or next(iter(runs.values())).first_record.get("labels", {})
     reference = next(filter(None, (run.reference for run in runs.values())), None)
     cases = _scan_cases(list(runs.values()), description, scans, series)
     channel = (Dataset(folder, description).ct_channels or [0])[0]

@@ -27,7 +27,8 @@ from nnunet_fbp.plugin import workspace
 from nnunet_fbp.plugin.planning.architecture import plan_architecture, taken_from
 from nnunet_fbp.plugin.planning.measuring import CaseFingerprint, Sample, fingerprint_cases, intensities, sample_of
 from nnunet_fbp.plugin.planning.options import Options
-from nnunet_fbp.scans.cases import Case, find_cases
+from nnunet_fbp.scans.cases import Case
+from nnunet_fbp.scans.finding import find_cases
 from nnunet_fbp.scans.grid import Grid
 
 _CONFIGURATION = "3d_fullres"

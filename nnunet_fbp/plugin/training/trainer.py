@@ -16,10 +16,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from atlas import Atlas, AtlasError
 from nnunet_fbp._support import hardware
+from nnunet_fbp._support.cores import cpu_count
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import Json, replacing
 from nnunet_fbp._support.memory import keep_freed_memory
-from nnunet_fbp._support.threads import cpu_count
 from nnunet_fbp.model.checkpoint import as_attachment, build_network
 from nnunet_fbp.model.configuration import Configuration
 from nnunet_fbp.model.folder import ATLAS_KEY
@@ -42,6 +42,7 @@ _FINE_TUNING_RATE = 5e-4
 _WEIGHT_DECAY = 0.03
 _FREEZE_NORM_AFTER = 0.3  # of the epochs
 _LOADERS = "nnUNet_n_proc_DA"
+_CASES_BETWEEN_BARRIERS = 20  # as in nnU-Net. GPUs that drift further apart run into the timeout of NCCL.
 _CORES_PER_LOADER = 4  # On a CPU, the network needs most of the cores itself.
 _CUDA = torch.device("cuda")
 
@@ -166,11 +167,13 @@ class FBPTrainer(nnUNetTrainer):
         """Predict the validation cases as nnUNetv2_predict_fbp would, and score them as nnU-Net does."""
         output, data = Path(self.output_folder, "validation"), self._preprocessed()
         model = self._loaded(Options(save_probabilities=save_probabilities))
-        for name in self.do_split()[1][self.local_rank :: distributed.get_world_size() if self.is_ddp else 1]:
-            self.print_to_log_file(f"predicting {name}")
-            data.predict(model, name, output)
-        if self.is_ddp:
-            distributed.barrier()
+        names, ranks = self.do_split()[1], distributed.get_world_size() if self.is_ddp else 1
+        for first in range(0, len(names), ranks * _CASES_BETWEEN_BARRIERS):
+            for name in names[first + self.local_rank : first + ranks * _CASES_BETWEEN_BARRIERS : ranks]:
+                self.print_to_log_file(f"predicting {name}")
+                data.predict(model, name, output)
+            if self.is_ddp:
+                distributed.barrier()
         if self.local_rank == 0:
             labels = self.label_manager
             metrics = compute_metrics_on_folder(
@@ -196,7 +199,7 @@ class FBPTrainer(nnUNetTrainer):
         """Return a plain copy of the network, as the pipeline takes it."""
         configuration, weights = self._configuration(), self._bare_network().state_dict()
         content = {"network_weights": weights, "trainer_name": type(self).__name__, "init_args": self.my_init_kwargs}
-        build = partial(build_network, content, configuration, self.plans_manager.plans)
+        build = partial(build_network, content, configuration, self.plans_manager.plans, self.dataset_json)
         engine = load_engine(Network(build, (configuration.input_count, *configuration.patch_size)), str(self.device))
         stored = self.my_init_kwargs.get(ATLAS_KEY)
         atlases = [] if stored is None else [Atlas.from_bytes(stored.cpu().numpy().tobytes())]

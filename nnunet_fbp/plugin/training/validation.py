@@ -50,8 +50,8 @@ class Preprocessed:
         case = Case(name, (volume_file(self.truth_folder / f"{name}{self.ending}"),))
         truth = read_labels(case.paths[0])
         scan = _PreprocessedScan([truth.image], nifti_header=truth.nifti_header, data=self, name=name)
-        files = ResultFiles.of(case, output, probabilities=model.settings.save_probabilities)
-        files = replace(files, labels=output / f"{name}{self.ending}", record=record_path(output / "records", name))
+        files = ResultFiles.of(case, output / f"{name}{self.ending}", probabilities=model.settings.save_probabilities)
+        files = replace(files, record=record_path(output / "records", name))
         write_prediction(run_pipeline(lambda: scan, lambda: model), model.configuration, case, files, {"case": name})
 
 

@@ -11,9 +11,9 @@ from math import prod
 
 import numpy as np
 
+from nnunet_fbp._support.cores import cpu_count
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.floats import Floats, Stored
-from nnunet_fbp._support.threads import cpu_count
 from nnunet_fbp.predict.engines.conversion import Head, Network, converted, import_openvino
 
 log = logging.getLogger(__name__)

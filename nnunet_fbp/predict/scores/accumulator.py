@@ -104,10 +104,10 @@ class Scores:
         """Return each head's probability at some voxels, which are rows of (z, y, x)."""
         scores = np.empty((len(self.compression.labels.values), len(voxels)), np.float32)
         corners = voxels // _BLOCK * _BLOCK
-        numbers = np.ravel_multi_index(corners.T, self.shape)
+        numbers = np.asarray(np.ravel_multi_index(corners.T, self.shape))
         order = np.argsort(numbers, kind="stable")
-        for own in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(voxels) else ():
-            corner = np.take(corners, own, 0)[0]
+        for own in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+            corner = corners[own[0]]
             scores[:, own] = self._blocks.get(tuple(corner.tolist()), self._unseen).scores_at(voxels[own] - corner)
         return self.compression.probabilities(scores)
 

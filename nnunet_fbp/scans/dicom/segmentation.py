@@ -29,7 +29,7 @@ def write_dicom_seg(labels: sitk.Image, names: Mapping[str, int], series: object
         sources = [pydicom.dcmread(file, stop_before_pixels=True, force=True) for file in series.paths]
         for source in sources:
             if missing := [tag for tag in _REFERENCES if not source.get(tag)]:
-                raise FBPError(f"{series}: a DICOM-SEG cannot refer to images whose {missing[0]} was removed.")
+                raise FBPError(f"a DICOM-SEG cannot refer to images whose {missing[0]} was removed.")
             for tag in _MAY_BE_EMPTY:
                 source.setdefault(tag, None)
         number_of = np.zeros(max(names.values()) + 1, np.uint8 if len(names) < 256 else np.uint16)
@@ -57,7 +57,7 @@ def write_dicom_seg(labels: sitk.Image, names: Mapping[str, int], series: object
                 device_serial_number="none",
             )
         except (ValueError, AttributeError, TypeError) as error:
-            raise FBPError(f"{series}: its headers do not allow a DICOM-SEG ({type(error).__name__}).") from None
+            raise FBPError(f"the series' headers do not allow a DICOM-SEG ({type(error).__name__}).") from None
         with replacing(path) as partial:
             segmentation.save_as(partial)
 

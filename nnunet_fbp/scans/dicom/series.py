@@ -1,54 +1,43 @@
-"""Sorting DICOM files into axial CT series. No patient field is read."""
+"""Sorting DICOM files into axial CT series."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import combinations
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Self
 
-import numpy as np
 import pydicom
-from pydicom.multival import MultiValue
 
-from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import Json, digest
-from nnunet_fbp.scans.dicom.stacking import SAME_POSITION_MM, Slice, stack_slices
+from nnunet_fbp.scans.dicom.headers import Skipped, Slice, is_dicom, read_header, slices_of, text_of
+from nnunet_fbp.scans.dicom.phases import split_phases
+from nnunet_fbp.scans.dicom.stacking import stack_slices
 from nnunet_fbp.scans.scan import KERNEL_NAME_TAG, Scan
 from nnunet_fbp.scans.volumes import DEFAULT_ENDING
 
-_LEAST_AXIAL_COSINE = 0.8  # Gantries tilt by up to 30°.
-_PHASE_TAGS = (
-    "TemporalPositionIdentifier",
-    "NominalPercentageOfCardiacPhase",
-    "AcquisitionNumber",
-    "ScanOptions",
-    "ImageComments",
-    "KVP",
-)
-_TAGS = [
-    *_PHASE_TAGS,
-    *"SOPInstanceUID StudyInstanceUID SeriesInstanceUID SeriesNumber SeriesDescription InstanceNumber Modality".split(),
-    *"ImageType ConvolutionKernel Rows Columns PixelSpacing SliceThickness SamplesPerPixel".split(),
-    *"ImagePositionPatient ImageOrientationPatient".split(),
-    *"SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence".split(),
-]
+_ENDINGS = ".dcm", ".ima"
 
 
 @dataclass(frozen=True)
 class Series:
-    """One axial CT series, or one phase of it. `key` stays the same wherever its files are moved."""
+    """One axial CT series, or one phase of it.
+
+    Attributes:
+        key: Stays the same wherever its files are moved.
+        lost: How many files beside its own are empty or damaged, and so may have been slices of it.
+    """
 
     slices: tuple[Slice, ...]
     key: str
     uid: str
     number: str
     description: str
-    kernel_name: str
+    lost: int = 0
     ending = DEFAULT_ENDING
 
-    @property
+    @cached_property
     def paths(self) -> tuple[Path, ...]:
         """The files that are read."""
         return tuple(dict.fromkeys(item.path for item in self.slices))
@@ -60,142 +49,79 @@ class Series:
         """Return the way back to the source, for a record."""
         return {"series_uid": self.uid, "series_number": self.number, "files": [str(path) for path in self.paths]}
 
+    def moved(self, old: Path, new: Path) -> Self:
+        """Return the series as it is once a folder above it has moved."""
+        return replace(self, slices=tuple(replace(s, path=new / s.path.relative_to(old)) for s in self.slices))
+
     def matches(self, wanted: str) -> bool:
         """Tell whether `wanted` is the series' number or UID, or part of its description or kernel's name."""
         if wanted.replace(".", "").isdigit():
             return wanted in (self.number, self.uid)
-        return any(wanted.casefold() in text.casefold() for text in (self.description, self.kernel_name))
+        return any(wanted.casefold() in text.casefold() for text in (self.description, self.slices[0].kernel_name))
 
     def read(self) -> Scan:
         """Stack the slices."""
         scan = stack_slices(self.slices)
-        scan.image.SetMetaData(KERNEL_NAME_TAG, self.kernel_name)
-        return scan
+        scan.image.SetMetaData(KERNEL_NAME_TAG, self.slices[0].kernel_name)
+        if not self.lost:
+            return scan
+        warning = f"empty or damaged files lie in its folder ({self.lost}), so slices may be missing"
+        return replace(scan, remarks=scan.remarks._replace(warnings=(*scan.remarks.warnings, warning)))
 
 
 @dataclass(frozen=True)
 class SortedFiles:
-    """The series among some files, why other DICOM files are no scans, and the files that are damaged."""
+    """The series among some files, why other DICOM images are no scans, and the files that are damaged."""
 
     series: list[Series]
-    skipped: dict[str, int]
+    skipped: Counter[str]
     damaged: list[Path]
 
 
-def sort_series(paths: Iterable[Path]) -> SortedFiles:
-    """Group files by series, reconstruction and phase. Files that are not DICOM are ignored."""
+def sort_series(paths: Iterable[Path], root: Path) -> SortedFiles:
+    """Group files by series, kernel and phase. Files that are not DICOM are ignored. All lie under `root`."""
     groups: dict[tuple[str, ...], dict[Hashable, Slice]] = defaultdict(dict)
     descriptions: dict[tuple[str, ...], str] = {}
-    skipped: dict[str, int] = defaultdict(int)
-    damaged = []
+    skipped: Counter[str] = Counter()
+    damaged, empty = [], []
     for path in paths:
         try:
+            with path.open("rb") as file:
+                start = file.read(132)
+            if not is_dicom(start):
+                if path.suffix.lower() in _ENDINGS:
+                    damaged.append(path)
+                elif not any(start):
+                    empty.append(path)
+                continue
             with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote the header's values.
-                if (header := _read_header(path)) is None:
-                    continue
-                if reason := _why_no_scan(header):
-                    skipped[reason] += 1
-                    continue
-                for item in _slices(path, header):
-                    if abs(item.normal[2]) < _LEAST_AXIAL_COSINE:
-                        skipped["not axial"] += 1
+                for item in list(slices_of(path, header := read_header(path))):
+                    if isinstance(item, Skipped):
+                        skipped[item.reason] += 1
                         continue
-                    key = _series_key(header, item)
-                    descriptions[key] = _text(header, "SeriesDescription")
+                    key = _series_key(header, item, root)
+                    descriptions[key] = text_of(header, "SeriesDescription")
                     # A file that was copied twice is one slice.
                     groups[key].setdefault((item.uid or path, item.frame, item.position_mm), item)
         except Exception:  # pydicom raises many kinds on a damaged header.
             damaged.append(path)
-    series = []
+    series, lost = [], Counter(map(_kind_of_file, [*damaged, *empty]))
     for key, slices in groups.items():
-        for number, phase in enumerate(_phases(list(slices.values()))):
+        for number, phase in enumerate(split_phases(list(slices.values()))):
             ordered = tuple(sorted(phase, key=lambda item: item.height_mm))
-            series.append(Series(ordered, digest([key, number])[:6], key[0], key[1], descriptions[key], key[2]))
+            beside = sum(lost[kind] for kind in {_kind_of_file(item.path) for item in phase})
+            series.append(Series(ordered, digest([key, number])[:6], key[0], key[1], descriptions[key], beside))
     return SortedFiles(series, skipped, damaged)
 
 
-def _read_header(path: Path) -> pydicom.Dataset | None:
-    with path.open("rb") as file:
-        start = file.read(132)
-    # Old exports have no preamble, and begin with group 0008.
-    if start[128:] == b"DICM" or start[:2] == b"\x08\x00":
-        return pydicom.dcmread(path, stop_before_pixels=True, force=True, specific_tags=_TAGS)
-    if path.suffix.lower() in (".dcm", ".ima"):
-        raise FBPError("no DICOM header")
-    return None
+def _kind_of_file(path: Path) -> tuple[Path, str, bool]:
+    """Return what a series' files share, and a lock file or a note beside them does not."""
+    return path.parent, path.suffix.lower().strip(".0123456789"), any(map(str.isdigit, path.name))
 
 
-def _text(header: pydicom.Dataset, tag: str) -> str:
-    value = header.get(tag)
-    return "\\".join(map(str, value)) if isinstance(value, MultiValue) else "" if value is None else str(value)
-
-
-def _why_no_scan(header: pydicom.Dataset) -> str | None:
-    kind = _text(header, "ImageType")
-    stored_as = header.file_meta.get("MediaStorageSOPClassUID")
-    is_ct_image = stored_as == pydicom.uid.CTImageStorage
-    if header.get("Modality", "CT" if is_ct_image else None) != "CT":
-        return f"not CT but {_text(header, 'Modality')[:8] or 'another kind of DICOM file'}"
-    if "LOCALIZER" in kind:
-        return "scouts"
-    has_place = "ImagePositionPatient" in header or "PerFrameFunctionalGroupsSequence" in header
-    if header.get("SamplesPerPixel", 1) != 1 or not (has_place or (is_ct_image and "SECONDARY" not in kind)):
-        return "reports and screen captures"
-    return None
-
-
-def _slices(path: Path, header: pydicom.Dataset) -> Iterator[Slice]:
-    """Yield the one slice of a classic file, or each frame of an enhanced one."""
-    for frame, own in enumerate(header.get("PerFrameFunctionalGroupsSequence", [pydicom.Dataset()])):
-        groups = [own, *header.get("SharedFunctionalGroupsSequence", [])]
-        places = [macro.value[0] for group in groups for macro in group if macro.VR == "SQ" and macro.value]
-        values: Json = {element.keyword: element.value for place in [header, *places[::-1]] for element in place}
-        yield Slice(
-            path=path,
-            frame=frame,
-            uid=_text(header, "SOPInstanceUID"),
-            instance=int(values.get("InstanceNumber") or 0),
-            position_mm=tuple(map(float, values["ImagePositionPatient"])),
-            cosines=tuple(map(float, values["ImageOrientationPatient"])),
-            pixel_mm=tuple(map(float, values["PixelSpacing"])),
-            shape=(int(values["Rows"]), int(values["Columns"])),
-            thickness_mm=float(values.get("SliceThickness") or 0),
-            phase=tuple(str(values.get(tag)) for tag in _PHASE_TAGS),
-        )
-
-
-def _series_key(header: pydicom.Dataset, item: Slice) -> tuple[str, ...]:
-    uid = _text(header, "SeriesInstanceUID")
+def _series_key(header: pydicom.Dataset, item: Slice, root: Path) -> tuple[str, ...]:
+    uid = text_of(header, "SeriesInstanceUID")
     geometry = [round(value, 2) + 0.0 for value in (*item.cosines, *item.pixel_mm)], item.shape
-    names = (_text(header, tag) for tag in ("SeriesNumber", "ConvolutionKernel", "StudyInstanceUID"))
+    names = text_of(header, "SeriesNumber"), item.kernel_name, text_of(header, "StudyInstanceUID")
     # An anonymiser may have blanked the UIDs of many patients. Then only the folder tells them apart.
-    return uid, *names, str(geometry), "" if uid else str(item.path.parent)
-
-
-def _phases(slices: list[Slice]) -> list[list[Slice]]:
-    """Split a series whose slices pass over the same place more than once."""
-    for index in range(len(_PHASE_TAGS)):
-        parts = _split(slices, lambda item, index=index: item.phase[index])  # type: ignore[misc]
-        if _are_passes(parts):
-            return [phase for part in parts for phase in _phases(part)]
-    visits: dict[Slice, int] = {}
-    count: dict[int, int] = defaultdict(int)
-    for item in sorted(slices, key=lambda item: (item.instance, item.path, item.frame)):
-        place = round(item.height_mm / SAME_POSITION_MM)
-        visits[item], count[place] = count[place], count[place] + 1
-    # Unequal counts leave it open which slice belongs where; stacking then refuses the series.
-    return _split(slices, visits.__getitem__) if len(set(count.values())) == 1 else [slices]
-
-
-def _split(slices: Sequence[Slice], key: Callable[[Slice], Any]) -> list[list[Slice]]:
-    parts = defaultdict(list)
-    for item in slices:
-        parts[key(item)].append(item)
-    return [parts[value] for value in sorted(parts)]
-
-
-def _are_passes(parts: Sequence[Sequence[Slice]]) -> bool:
-    """Tell phases, which overlap, from the steps of one acquisition, which follow each other."""
-    spans = [(min(s.height_mm for s in part), max(s.height_mm for s in part)) for part in parts]
-    overlaps = (min(a[1], b[1]) - max(a[0], b[0]) > 0.5 * min(np.ptp(a), np.ptp(b)) for a, b in combinations(spans, 2))
-    return min(map(len, parts)) > 1 and any(overlaps)
+    return uid, *names, str(geometry), "" if uid else item.path.parent.relative_to(root).as_posix()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -190,3 +191,18 @@ def test_the_statistics_of_every_ct_channel_follow_the_adaptation(site):
     site.describe(channel_names={"0": "CT", "1": "CT"})
     first, second = site.plan()["foreground_intensity_properties_per_channel"].values()
     assert first == second
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"fbp": {"epochz": 1}}, "epochz"),
+        ({"labels": ["background"]}, "labels"),
+        ({"file_ending": ".mha"}, "no training"),
+    ],
+)
+def test_bad_input_ends_nnunets_command_with_a_message_and_no_traceback(site, change, named):
+    site.describe(**change)
+    command = "nnUNetv2_plan_and_preprocess -d 1 -pl FBPPlanner --clean".split()
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, named in result.stderr, "Traceback" in result.stderr) == (1, True, False)
