@@ -200,7 +200,8 @@ class Reviewer:
             is_part = (
                 piece in main or is_fragment or (has_a_claim and not is_speck and self._is_sure_part(piece, gap_mm))
             )
-            if not (is_part or self._is_organ_like(piece)):
+            is_fused = is_first and organ.partner and organ.partner in self._around(piece)  # as a crossed kidney is
+            if not (is_part or is_fused or self._is_organ_like(piece)):
                 strays.append(piece)
         return strays
 

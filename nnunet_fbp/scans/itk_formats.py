@@ -60,13 +60,15 @@ def read_with_itk(path: Path, ending: str) -> Scan:
     header, reader = Header.read(path), sitk.ImageFileReader()
     if missing := [file for file in header.data_files if not file.is_file()]:
         raise FBPError(f"its voxels' file {missing[0].name} is missing.")
+    most_bytes = sum(file.stat().st_size for file in header.data_files or [path])
+    if ending == ".mha":
+        _check_metaimage(header.fields, most_bytes)
     with TemporaryDirectory() as folder:
         reader.SetImageIO(IMAGE_IO[ending])
         reader.SetFileName(str(_readable(path, ending, header, Path(folder))))
         reader.ReadImageInformation()
         check_size(shape := (*reader.GetSize(), reader.GetNumberOfComponents()))
         encoding = header.fields.get("encoding") or header.fields.get("compresseddata", "false")
-        most_bytes = sum(file.stat().st_size for file in header.data_files or [path])
         if prod(shape) > most_bytes * (1 if encoding.lower() in ("raw", "false") else MOST_COMPRESSION):
             raise FBPError("the file is truncated.")
         image = reader.Execute()
@@ -76,6 +78,15 @@ def read_with_itk(path: Path, ending: str) -> Scan:
     if "vector" in image.GetPixelIDTypeAsString():
         image = sitk.VectorIndexSelectionCast(image, 0)
     return Scan(image, Remarks(warnings=tuple(_mend_geometry(image, header.fields))), stamp=stamp)
+
+
+def _check_metaimage(fields: dict[str, str], most_bytes: int) -> None:
+    """Refuse counts that ITK's reader would take on trust, and crash on."""
+    sizes, packed = fields.get("dimsize", ""), fields.get("compresseddatasize", "0")
+    if not (re.fullmatch(r"\d{1,9}(\s+\d{1,9}){1,4}", sizes) and fields.get("ndims") == str(len(sizes.split()))):
+        raise FBPError("its header is damaged: NDims and DimSize do not describe a volume.")
+    if not re.fullmatch(r"\d{1,18}", packed) or int(packed) > most_bytes:
+        raise FBPError("the file is truncated.")
 
 
 def _readable(path: Path, ending: str, header: Header, folder: Path) -> Path:
