@@ -12,9 +12,9 @@ from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.floats import Floats
 from nnunet_fbp._support.threads import thread_map
 from nnunet_fbp.model.configuration import Channel, Configuration
-from nnunet_fbp.preprocessing.boxes import Box, chunks
+from nnunet_fbp.preprocessing.boxes import Box, chunks, whole
 from nnunet_fbp.preprocessing.geometry import Geometry
-from nnunet_fbp.preprocessing.resample import resample, resample_labels, support
+from nnunet_fbp.preprocessing.resample import AxisMap, resample, resample_labels, support
 
 _SLAB_PLANES = 16
 _LEAST_STD = 1e-8
@@ -43,15 +43,27 @@ def previous_stage_masks(previous: sitk.Image, geometry: Geometry, configuration
 
 def _resample_channel(array: NDArray[Any], channel: Channel, geometry: Geometry, target: Floats) -> None:
     low, high, offset, scale = map(float, _normalisation(array, channel))
+    bounds = [np.broadcast_to(own.clip(low, high), geometry.shape) for own in _spline_bounds(array, geometry.inward)]
 
     def fill(box: Box) -> None:
         slab = array[support(geometry.inward, box)].astype(np.float32, order="C")
         slab = resample(slab.clip(low, high, out=slab), geometry.inward, box)
-        slab.clip(low, high, out=slab)  # A cubic spline overshoots.
+        slab.clip(bounds[0][box], bounds[1][box], out=slab)
         slab -= offset
         np.divide(slab, max(scale, _LEAST_STD), out=target[box])
 
     thread_map(fill, chunks(geometry.shape, (_SLAB_PLANES, *geometry.shape[1:])))
+
+
+def _spline_bounds(array: NDArray[Any], maps: Sequence[AxisMap]) -> list[Floats]:
+    """Return the range to which nnU-Net cuts a spline's overshoot: each slice's if they are resampled one by one."""
+    if (orders := [axis.order for axis in maps]).count(0) != 1:
+        return [np.array(extreme, np.float32) for extreme in (array.min(), array.max())]
+    planes = tuple(np.flatnonzero(orders).tolist())
+    across = [AxisMap(1, 1) if axis.order else axis for axis in maps]
+    box = whole([axis.size_out for axis in across])
+    extremes = (find(planes, keepdims=True).astype(np.float32) for find in (array.min, array.max))
+    return [resample(own[support(across, box)], across, box) for own in extremes]
 
 
 def network_labels(labels: sitk.Image, geometry: Geometry) -> NDArray[np.integer]:

@@ -89,7 +89,7 @@ def test_training_validates_with_an_atlas_of_its_training_cases_only(trained):
         == len(list(validation.glob("*.npz")))
         == 1
     )
-    assert json.loads(next(validation.glob("records/*.json")).read_text())["prior"]["applied"]
+    assert json.loads(next(validation.glob("records/*.json")).read_text())["prior"]["correlation"][0] > 0.9
 
 
 def test_both_predictors_agree_on_a_model_that_went_through_a_zip(trained):
@@ -107,7 +107,7 @@ def test_both_predictors_agree_on_a_model_that_went_through_a_zip(trained):
     sharp, soft = (json.loads((folder / f"adapted/secret{i}.json").read_text()) for i in (0, 4))
     assert sharp["adaptation"]["sigma_mm"] > 0.5
     assert soft["adaptation"]["sigma_mm"] == 0
-    assert sharp["prior"]["applied"]
+    assert sharp["prior"]["correlation"][0] > 0.9
 
 
 def test_training_continues_validates_again_and_starts_from_pretrained_weights(trained):

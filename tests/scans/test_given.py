@@ -17,7 +17,7 @@ from tests.support.models import stock_model
 
 @pytest.mark.parametrize("function", ["predict", "adapt"])
 def test_each_kind_of_scan_gives_the_same_result_in_its_own_kind(tmp_path, function):
-    scan = sitk.Clamp(scanned("edge-enhancing"), sitk.sitkInt16, -1024, 3071)
+    scan = sitk.Clamp(scanned("edge-enhancing", pixel_mm=0.875), sitk.sitkInt16, -1024, 3071)
     predictor = nnunet_fbp.Predictor(stock_model(tmp_path / "model", reader="SimpleITKIOWithReorient"))
     apply = predictor.predict if function == "predict" else lambda given: nnunet_fbp.adapt(given, "starter")
     write_volume(scan, path := tmp_path / "scan.nii.gz")

@@ -100,6 +100,12 @@ def test_no_spacing_is_marked_and_unknown_units_are_refused(tmp_path):
         read(detached(tmp_path, NRRD + 'spacings: 1 1 1\nunits: "furlong" "furlong" "furlong"\n'))
 
 
+@pytest.mark.parametrize("line", ["NDims = 65535", "NDims = -1", "DimSize = 24 28", "CompressedDataSize = 1e30"])
+def test_counts_that_would_crash_itk_are_refused(tmp_path, line):
+    with pytest.raises(FBPError, match=r"damaged|truncated"):
+        find_cases(detached(tmp_path, f"{META}{line}\n"))[0].read()
+
+
 @pytest.mark.parametrize("name", ["case.nii", "case.nii.gz", "case.mhd", "case.nhdr"])
 def test_a_header_that_claims_gigabytes_is_refused_before_memory_is_taken(tmp_path, monkeypatch, name):
     if "nii" in name:

@@ -25,8 +25,8 @@ def test_a_localizer_learns_from_masks_or_box_files_and_a_model_keeps_it(run, da
         boxes = boxes_of_labels(labels, {name: (value,) for name, value in LABELS.items()})
         write_json({name: box.as_json() for name, box in boxes.items()}, tmp_path / f"boxed/case{i}.json")
     run("localizer train boxed -o boxes.safetensors --steps 2 --design", TINY)
-    assert (tmp_path / "masks.safetensors").read_bytes() == (tmp_path / "boxes.safetensors").read_bytes()
-    assert Model.open(model).folds[0].attachments[LOCALIZER_KEY] == (tmp_path / "masks.safetensors").read_bytes()
+    kept = Localizer.from_bytes(Model.open(model).folds[0].attachments[LOCALIZER_KEY], model).to_bytes()
+    assert [Localizer.load(f"{name}.safetensors").to_bytes() for name in ("masks", "boxes")] == [kept] * 2
     with pytest.raises(nnunet_fbp.FBPError, match="heart"):  # which only the shipped localizer knows
         nnunet_fbp.Predictor(model, boxes={"liver": "heart"}).predict(torso(0)[0])
     assert "backbon" in run("localizer train boxed -o x --design", '{"backbon": 1}', status=1)

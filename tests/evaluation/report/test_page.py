@@ -72,7 +72,7 @@ def test_scans_with_warnings_come_first_and_names_stay_text(browser, run):
     assert "no NIfTI header" in warnings["broken"]
     assert "predict with --adapt" in warnings["sharp"]
     assert "no kernel could be measured" in warnings[MARKUP]
-    assert MARKUP in shown(browser, "td")
+    assert f"{MARKUP} (cut)" in shown(browser, "td")
     assert all(
         source.startswith("data:") for source in browser.execute_script("return [...document.images].map(i => i.src)")
     )
