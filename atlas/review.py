@@ -164,7 +164,16 @@ class Reviewer:
             return False
         confidence = self._confidence(piece)
         is_solid = size >= 2 * _ORGAN_SIZED and confidence >= _FAIRLY_SURE
-        return confidence >= _SURE or (is_solid and piece.roundness(self._affine) >= _COMPACT)
+        is_compact = is_solid and piece.roundness(self._affine) >= _COMPACT
+        return confidence >= _SURE or is_compact or self._is_one_missing(self._organs[piece.value])
+
+    def _is_one_missing(self, organ: Organ) -> bool:
+        """Tell whether one of two partners is whole and in its place, while the other's place is nearly empty."""
+        if organ.partner not in self._organs:
+            return False
+        homes = [[p for p in self._pieces[v][:3] if not self._is_displaced(p)] for v in (organ.value, organ.partner)]
+        (least, _), (most, is_cut) = sorted((sum(map(self._size, own)), any(map(self._ends, own))) for own in homes)
+        return least < 2 * _ORGAN_SIZED and most >= 0.5 and not is_cut
 
     def _strays(self, organ: Organ, pieces: list[Component], moves: list[Component]) -> list[Component]:
         """Return the pieces that are no anatomy, and mark the organ if it has unusual ones."""

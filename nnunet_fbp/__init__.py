@@ -8,21 +8,27 @@ __version__ = "0.2.0.dev0"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from nnunet_fbp._support.errors import FBPError as FBPError
-    from nnunet_fbp.adaptation.decision import adapt as adapt
-    from nnunet_fbp.adaptation.decision import compare as compare
+    from nnunet_fbp.adaptation.api import adapt as adapt
+    from nnunet_fbp.adaptation.api import compare as compare
+    from nnunet_fbp.adaptation.calibration import Calibration as Calibration
+    from nnunet_fbp.adaptation.calibration import calibrate as calibrate
     from nnunet_fbp.adaptation.measuring import profile as profile
     from nnunet_fbp.adaptation.profile import Profile as Profile
     from nnunet_fbp.evaluation.report.page import report as report
     from nnunet_fbp.evaluation.scoring import evaluate as evaluate
     from nnunet_fbp.predict.predictor import Predictor as Predictor
+    from nnunet_fbp.workflows.measure import measure as measure
 
 _HOMES = {
+    "Calibration": "adaptation.calibration",
     "FBPError": "_support.errors",
     "Predictor": "predict.predictor",
     "Profile": "adaptation.profile",
-    "adapt": "adaptation.decision",
-    "compare": "adaptation.decision",
+    "adapt": "adaptation.api",
+    "calibrate": "adaptation.calibration",
+    "compare": "adaptation.api",
     "evaluate": "evaluation.scoring",
+    "measure": "workflows.measure",
     "profile": "adaptation.measuring",
     "report": "evaluation.report.page",
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
+from scipy import ndimage
 
 from nnunet_fbp._support.files import Json, write_json
 from nnunet_fbp.evaluation.metrics import dice
@@ -168,6 +169,30 @@ def benchmark_torso(data: Path, slices: int = 300, thickness_mm: float = 2.0) ->
                 plane[:] = np.maximum(plane + np.rint(30 * noise), -1024)
         images.append(replace(Grid.of(fine), shape_zyx=array.shape).image(array))
     return images[0], images[1]
+
+
+def read_pair(data: Path, name: str) -> tuple[sitk.Image, sitk.Image, sitk.Image]:
+    """Return a pair's sharp and soft scan, and its labels."""
+    sharp, soft = (sitk.ReadImage(data / f"pairs/{name}/{kind}.nii.gz") for kind in ("sharp", "soft"))
+    return sharp, soft, read_organs(data / f"pairs/{name}/labels.nii.gz")
+
+
+def halves(scan: sitk.Image) -> list[sitk.Image]:
+    """Return a scan's lower and upper half."""
+    return [scan[:, :, : scan.GetDepth() // 2], scan[:, :, scan.GetDepth() // 2 :]]
+
+
+def body(scan: sitk.Image) -> np.ndarray:
+    """Return the paper's mask: above -500 HU, largest component, holes filled in each slice."""
+    parts, _ = ndimage.label(sitk.GetArrayViewFromImage(scan) > -500)
+    return np.array([ndimage.binary_fill_holes(plane) for plane in parts == np.bincount(parts[parts > 0]).argmax()])
+
+
+def rmse(found: list[sitk.Image], truth: list[sitk.Image], masks: list[np.ndarray]) -> float:
+    """Return the root mean square difference within some masks."""
+    view = sitk.GetArrayViewFromImage
+    errors = [view(a)[mask].astype(float) - view(b)[mask] for a, b, mask in zip(found, truth, masks, strict=True)]
+    return float(np.sqrt(np.mean(np.concatenate(errors) ** 2)))
 
 
 def table(header: list[str], rows: list[list[object]], digits: int = 3) -> None:

@@ -10,7 +10,7 @@ from common import table
 from experiment import Experiment, Site, experiment_parser, mean_dice, means, pooled
 
 from nnunet_fbp._support.files import Json
-from nnunet_fbp.adaptation.decision import filter_scan
+from nnunet_fbp.adaptation.steps import filter_scan
 from nnunet_fbp.kernel.filtering import KernelFilter
 from nnunet_fbp.scans.finding import find_cases
 from nnunet_fbp.scans.volumes import write_volume

@@ -29,5 +29,6 @@ def test_examples_give_what_they_show(name, tmp_path, monkeypatch):
     write_json({"labels": LABELS}, tmp_path / "labels/dataset.json")
     given = {"scan": scan, "labels": labels, "labelled_scans": map(torso, range(1, 7))}
     given |= {"sharp_scan": scanned("edge-enhancing"), "soft_scan": scanned("hamming", 1)}
+    given["same_scan_but_soft"] = scanned("hamming")
     result = doctest.testmod(import_module(name), extraglobs=given, verbose=False)
     assert (result.failed, result.attempted > 0) == (0, True)

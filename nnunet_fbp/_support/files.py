@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from nnunet_fbp._support.errors import FBPError
 
@@ -23,6 +23,11 @@ class Schema(BaseModel):
     """A frozen value that is stored as JSON and refuses keys it does not know."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+def optional(**limits: Any) -> Any:
+    """Return a field that a later version of a format added, and that is written only if it has a value."""
+    return Field(default=None, exclude_if=lambda value: value is None, **limits)
 
 
 def validate(schema: type[S], content: object, source: object) -> S:
@@ -82,6 +87,16 @@ def write_bytes(content: bytes, path: Path) -> None:
 def write_json(content: object, path: Path) -> None:
     """Write a JSON file whole."""
     write_bytes(json.dumps(content, indent=2).encode() + b"\n", path)
+
+
+def write_stamped(value: BaseModel, path: Path, stamp: str) -> None:
+    """Write a value as JSON, with the stamp of the command that made it, if there is one."""
+    write_json(value.model_dump(mode="json") | ({"stamp": stamp} if stamp else {}), path)
+
+
+def read_stamped(schema: type[S], path: Path) -> S:
+    """Read what `write_stamped` wrote."""
+    return validate(schema, {key: value for key, value in read_json(path).items() if key != "stamp"}, path)
 
 
 def write_csv(rows: Iterable[Iterable[object]], path: Path) -> None:

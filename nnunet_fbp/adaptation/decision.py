@@ -1,86 +1,24 @@
-"""Deciding which filter takes a scan to a reference's kernel, and applying it."""
+"""Deciding which steps take a scan to a target."""
 
-import logging
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
 
 import SimpleITK as sitk
 
 from nnunet_fbp._support.errors import FBPError
-from nnunet_fbp.adaptation.measuring import Reference, measure, measured_profile, stack_of
+from nnunet_fbp._support.files import Json
+from nnunet_fbp.adaptation.calibration import Calibration
+from nnunet_fbp.adaptation.measuring import Reference, measured_profile, profile
 from nnunet_fbp.adaptation.profile import Measurement, Profile
-from nnunet_fbp.kernel.filtering import KernelFilter, apply_filter
+from nnunet_fbp.adaptation.steps import THICKNESS_SLACK, Filtering, Skipped, Step, matching_steps, wanted_values
+from nnunet_fbp.kernel.filtering import KernelFilter
 from nnunet_fbp.kernel.fit import Fit, fit_filter
 from nnunet_fbp.kernel.measure import Kernel, NoKernel
-from nnunet_fbp.kernel.stack import Stack
-from nnunet_fbp.scans.given import GivenScan, as_scan, in_kind_of
-from nnunet_fbp.scans.grid import Grid
 
-log = logging.getLogger(__name__)
-
-_THICKNESS_SLACK = 1.2  # Protocols that differ by less, such as 2.5 and 3 mm, look alike to a network.
-
-
-def compare(a: Reference, b: Reference, *, gaussian: bool = False) -> Fit:
-    """Fit the in-plane filter that turns A's reconstruction kernel into B's.
-
-    Filtered back-projection gives the noise power spectrum NPS(f) = level · f · MTF(f)². The filter is
-    therefore H(f) = c · √(NPS_B(f) / NPS_A(f)), where c gives H(0) = 1 and so takes out the dose.
-
-    Args:
-        a: Scans, a profile or "soft", as `profile` takes them. Its largest group stands for it.
-        b: The same, for the kernel to reach.
-        gaussian: Forces the paper's form, H(f) = exp(-2π²σ²f²), with f in cycles/mm.
-
-    Returns:
-        The fit. Its `sigma_mm` is negative if B is the sharper, and 0 if the two cannot be told apart.
-
-    Raises:
-        FBPError: If a side shows no kernel, or the two were measured in no common way.
-
-    Example:
-        >>> compare(sharp_scan, soft_scan).sigma_mm > 0.5
-        True
-    """
-    source, target = (measured_profile(side, role).groups[0].kernel for side, role in ((a, "A"), (b, "B")))
-    if fit := fit_filter(source, target, gaussian=gaussian):
-        return fit
-    raise FBPError(f"A shows its kernel in {source.source} and B in {target.source}, which cannot be compared.")
-
-
-def adapt(scan: GivenScan, reference: Reference, *, gaussian: bool = False) -> Any:
-    """Return the scan as the reference's kernel would have reconstructed it (Huang et al. 2021, eq. 15).
-
-    Args:
-        scan: A CT in HU, on the grid on which it was reconstructed, in any kind that `Predictor.run` takes.
-        reference: Scans, a profile or "soft", as `profile` takes them.
-        gaussian: Forces the paper's Gaussian.
-
-    Returns:
-        The scan in its own kind and on its own grid, with each slice convolved with the filter of `compare`.
-        One that is within the reference's range, or shows no kernel, is returned as it is.
-
-    Raises:
-        FBPError: If the scan is not in HU, or the reference shows no kernel.
-
-    Example:
-        >>> before, after = map(sitk.GetArrayFromImage, (sharp_scan, adapt(sharp_scan, soft_scan)))
-        >>> bool(after[0, 95:105, 95:105].std() < before[0, 95:105, 95:105].std())
-        True
-    """
-    target = measured_profile(reference, "The reference")
-    image = as_scan(scan).image
-    adaptation = decide(measure(image), target, gaussian=gaussian)
-    log.log(logging.WARNING if adaptation.warnings else logging.INFO, "%s", adaptation.describe())
-    return in_kind_of(scan, adaptation.apply(image))
-
-
-def filter_scan(scan: sitk.Image, kernel_filter: KernelFilter) -> sitk.Image:
-    """Return the scan filtered in its acquisition plane, on its own grid."""
-    grid, stack = Grid.of(scan), stack_of(scan)
-    result, voxels = grid.blank(stack.slices.dtype)
-    apply_filter(stack, kernel_filter, Stack.of(*grid.in_lps(voxels)).slices)
-    return result
+_MOST_SIGMA_MM = 5.0
+_UNPROVEN_MM = 0.42  # Patients with one kernel differ by up to σ = 0.4 mm, so more than that is worth a warning.
 
 
 @dataclass(frozen=True)
@@ -93,11 +31,12 @@ class NoFit:
 
 @dataclass(frozen=True)
 class Adaptation:
-    """What is done to one scan, with remarks on the fit in `flags`."""
+    """What is done to one scan: the kernel's `fit` with remarks on it in `flags`, and then the `matching` steps."""
 
     measurement: Measurement
     fit: Fit | NoFit
-    flags: tuple[str, ...]
+    flags: tuple[str, ...] = ()
+    matching: tuple[Step, ...] = ()
 
     @property
     def filter(self) -> KernelFilter | None:
@@ -105,47 +44,118 @@ class Adaptation:
         return self.fit.filter if isinstance(self.fit, Fit) else None
 
     @property
+    def steps(self) -> list[Step]:
+        """All steps, in order."""
+        if self.filter:
+            return [Filtering(self.filter), *self.matching]
+        if isinstance(self.fit, NoFit):
+            reason = None if self.fit.is_in_range else self.fit.reason
+        else:
+            is_far = abs(sigma_mm := self.fit.fitted.sigma_mm) > _UNPROVEN_MM
+            reason = f"a filter of σ = {sigma_mm:.2f} mm might do it more harm than good" if is_far else None
+        return [*([Skipped(f"not filtered, as {reason}")] if reason else []), *self.matching]
+
+    @property
+    def shortfalls(self) -> list[str]:
+        """Why the scan could not be made like the target."""
+        return [step.reason for step in self.steps if isinstance(step, Skipped)]
+
+    @property
     def warnings(self) -> list[str]:
         """What a user should know of."""
-        if isinstance(self.fit, NoFit) and not self.fit.is_in_range:
-            return [*self.flags, f"not filtered, as {self.fit.reason}"]
-        return list(self.flags)
+        return [*self.flags, *self.shortfalls]
 
     def apply(self, scan: sitk.Image) -> sitk.Image:
-        """Return the scan, filtered if it needs to be."""
-        return filter_scan(scan, self.filter) if self.filter else scan
+        """Return the scan after all steps."""
+        for step in self.steps:
+            scan = step.apply(scan)
+        return scan
 
     def describe(self) -> str:
         """Return what is done, in plain words."""
-        if self.filter:
-            verb = "smoothed" if self.filter.sigma_mm > 0 else "sharpened"
-            action = f"{verb} with a {self.filter.shape} filter, σ = {self.filter.sigma_mm:.2f} mm"
+        reason = self.fit.reason if isinstance(self.fit, NoFit) else "its kernel matches the reference"
+        unfiltered = [f"not filtered, as {reason}"] * (len(self.steps) == len(self.matching))
+        return "; ".join([*unfiltered, *(step.describe() for step in self.steps), *self.flags])
+
+    def as_json(self) -> Json:
+        """Return what was measured and done, for a record."""
+        kernel = self.measurement.kernel if isinstance(self.measurement.kernel, Kernel) else None
+        return (self.fit.as_json() if isinstance(self.fit, Fit) else {"sigma_mm": 0.0, "filter": "none"}) | {
+            "summary": self.describe(),
+            "harmonised": not self.shortfalls,
+            "flags": list(self.flags),
+            "kernel_name": self.measurement.kernel_name,
+            "measured_in": kernel and kernel.source,
+            "slice_thickness_mm": round(self.measurement.thickness_mm, 3),
+            "slice_spacing_mm": round(self.measurement.spacing_mm, 3),
+            "kernel": kernel and kernel.model_dump(mode="json"),
+        }
+
+
+@dataclass(frozen=True)
+class Target:
+    """What scans are to be made like. The filter is `sigma_mm`, else the `calibration`, else a fit to `reference`."""
+
+    reference: Profile | None = None
+    calibration: Calibration | None = None
+    sigma_mm: float | None = None
+    gaussian: bool = False
+    matched: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        reference: Reference | None,
+        *,
+        calibration: Calibration | Path | str | None = None,
+        sigma_mm: float | None = None,
+        match: Sequence[str] = (),
+        gaussian: bool = False,
+    ) -> Self:
+        """Check a user's options, and measure or load what they name. `adapt` describes them."""
+        if calibration is not None and (sigma_mm is not None or gaussian):
+            raise FBPError("A calibration is the whole filter, so it takes neither --sigma nor --filter gaussian.")
+        if sigma_mm is not None and not abs(sigma_mm) <= _MOST_SIGMA_MM:
+            raise FBPError(f"--sigma is in millimetres, from -{_MOST_SIGMA_MM:g} to {_MOST_SIGMA_MM:g}.")
+        if calibration is not None or sigma_mm is not None:
+            measured = None if reference is None else profile(reference)
+        elif reference is None:
+            raise FBPError("Give a --reference to aim at, a --calibration or a --sigma.")
         else:
-            reason = self.fit.reason if isinstance(self.fit, NoFit) else "its kernel matches the reference"
-            action = f"not filtered, as {reason}"
-        return "; ".join([action, *self.flags])
+            measured = measured_profile(reference, "The reference")
+        loaded = Calibration.load(calibration) if isinstance(calibration, Path | str) else calibration
+        matched = wanted_values((match,) if isinstance(match, str) else tuple(match), measured)
+        return cls(measured, loaded, sigma_mm, gaussian, matched)
 
+    @property
+    def is_fitted(self) -> bool:
+        """Whether each scan's filter is fitted to the reference."""
+        return self.calibration is None and self.sigma_mm is None
 
-def decide(
-    measurement: Measurement, reference: Profile, *, cohort: Profile | None = None, gaussian: bool = False
-) -> Adaptation:
-    """Fit a scan, or its group in `cohort`, to the nearest edge of the reference's range."""
-    fit = _nearest_fit(cohort.pooled(measurement) if cohort else measurement.kernel, reference, gaussian)
-    flags = fit.flags if isinstance(fit, Fit) else ()
-    if reference.thickness_mm:
-        (thinnest, thickest), thickness = reference.thickness_mm, measurement.thickness_mm
-        if not thinnest / _THICKNESS_SLACK <= thickness <= thickest * _THICKNESS_SLACK:
-            flags += (f"its {thickness:.3g} mm slices are outside the reference's {thinnest:.3g} to {thickest:.3g} mm",)
-    return Adaptation(measurement, fit, flags)
+    def fit(self, measurement: Measurement, cohort: Profile | None = None) -> Adaptation:
+        """Return the steps for a scan. Its group in a `cohort` stands for its kernel."""
+        fit = self._fit_kernel(measurement, cohort)
+        flags = fit.flags if isinstance(fit, Fit) else ()
+        if self.reference and self.reference.thickness_mm and "thickness" not in self.matched:
+            (least, most), own = self.reference.thickness_mm, measurement.spacing_mm
+            if not least / THICKNESS_SLACK <= own <= most * THICKNESS_SLACK:
+                flags += (f"its {own:.3g} mm slices are outside the reference's {least:.3g} to {most:.3g} mm",)
+        return Adaptation(measurement, fit, flags, matching_steps(measurement, self.matched))
 
-
-def _nearest_fit(kernel: Kernel | NoKernel, reference: Profile, gaussian: bool) -> Fit | NoFit:
-    if isinstance(kernel, NoKernel):
-        return NoFit(kernel.reason)
-    fits = [fit for group in reference.groups if (fit := fit_filter(kernel, group.kernel, gaussian=gaussian))]
-    if not fits:
-        return NoFit("the reference has no kernel that can be compared with the scan's")
-    alike = [fit for fit in fits if fit.filter is None]
-    if not alike and len({fit.fitted.sigma_mm > 0 for fit in fits}) > 1:
-        return NoFit("its kernel lies within the reference's range", is_in_range=True)
-    return min(alike or fits, key=lambda fit: abs(fit.fitted.sigma_mm))
+    def _fit_kernel(self, measurement: Measurement, cohort: Profile | None) -> Fit | NoFit:
+        if self.sigma_mm is not None:
+            return Fit(KernelFilter.gaussian(self.sigma_mm), 0) if self.sigma_mm else NoFit("σ is 0", is_in_range=True)
+        if self.calibration:
+            objection = self.calibration.objection(measurement)
+            return NoFit(objection.reason) if objection else Fit(self.calibration.filter, 0)
+        kernel = cohort.pooled(measurement) if cohort else measurement.kernel
+        if isinstance(kernel, NoKernel):
+            return NoFit(kernel.reason)
+        groups = self.reference.groups if self.reference else ()
+        fits = [fit for group in groups if (fit := fit_filter(kernel, group.kernel, gaussian=self.gaussian))]
+        if not fits:
+            return NoFit("the reference has no kernel that can be compared with the scan's")
+        nearest = min(fits, key=lambda fit: abs(fit.fitted.sigma_mm))
+        if nearest.filter and len({fit.fitted.sigma_mm > 0 for fit in fits}) > 1:
+            return NoFit("its kernel lies within the reference's range", is_in_range=True)
+        return nearest

@@ -1,5 +1,6 @@
 """Measuring the kernels of images, files and folders."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
@@ -16,7 +17,7 @@ from nnunet_fbp.scans.cases import Case
 from nnunet_fbp.scans.finding import find_cases
 from nnunet_fbp.scans.given import GivenScan, as_scan, is_one_scan
 from nnunet_fbp.scans.grid import Grid
-from nnunet_fbp.scans.scan import KERNEL_NAME_TAG
+from nnunet_fbp.scans.scan import KERNEL_NAME_TAG, THICKNESS_TAG
 
 Reference = GivenScan | Sequence[GivenScan] | Profile
 
@@ -25,20 +26,25 @@ STARTER = Path(__file__).parents[1] / "starter"
 
 def stack_of(scan: sitk.Image) -> Stack:
     """Return a view of the scan's slices, valid while the scan lives."""
-    return Stack.of(*Grid.of(scan).in_lps(sitk.GetArrayViewFromImage(scan)))
+    stated = re.fullmatch(r"[12]?\d(\.\d*)?", _tag(scan, THICKNESS_TAG))
+    return Stack.of(*Grid.of(scan).in_lps(sitk.GetArrayViewFromImage(scan)), float(stated[0]) if stated else 0)
 
 
-def measure(scan: sitk.Image, air_voxels: int | None = None) -> Measurement:
+def _tag(scan: sitk.Image, tag: str) -> str:
+    return str(scan.GetMetaData(tag)).strip()[:64] if scan.HasMetaDataKey(tag) else ""
+
+
+def measure_scan(scan: sitk.Image, air_voxels: int | None = None) -> Measurement:
     """Measure the kernel of one checked scan."""
     stack = stack_of(scan)
-    name = scan.GetMetaData(KERNEL_NAME_TAG).strip()[:64] if scan.HasMetaDataKey(KERNEL_NAME_TAG) else ""
+    name, thickness_mm = _tag(scan, KERNEL_NAME_TAG), stack.thickness_mm or stack.spacing_mm
     kernel = measure_kernel(stack, air_voxels=air_voxels)
-    return Measurement(kernel, stack.thickness_mm, Grid.of(scan).orientation, name or None)
+    return Measurement(kernel, stack.spacing_mm, thickness_mm, Grid.of(scan).orientation, name or None)
 
 
 def measure_cases(cases: Sequence[Case], failures: Failures, air_voxels: int | None = None) -> dict[Case, Measurement]:
     """Measure each case that can be read."""
-    return failures.each(cases, "Measuring kernels", lambda case: measure(case.read()[0].image, air_voxels))
+    return failures.each(cases, "Measuring kernels", lambda case: measure_scan(case.read()[0].image, air_voxels))
 
 
 def profile(scans: Reference, failures: Failures | None = None, *, series: Sequence[str] = ()) -> Profile:
@@ -69,7 +75,7 @@ def profile(scans: Reference, failures: Failures | None = None, *, series: Seque
         if isinstance(item, Path | str):
             measurements += measure_cases(find_cases(item, series=series), noted).values()
         else:
-            measurements.append(measure(as_scan(item).image))
+            measurements.append(measure_scan(as_scan(item).image))
     if failures is None or not measurements:
         noted.check()
     if not measurements:

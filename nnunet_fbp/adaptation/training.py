@@ -6,10 +6,11 @@ from typing import Literal, Self
 import numpy as np
 import SimpleITK as sitk
 
-from nnunet_fbp._support.files import Schema
-from nnunet_fbp.adaptation.decision import decide, filter_scan
+from nnunet_fbp._support.files import Schema, optional
+from nnunet_fbp.adaptation.decision import Target
 from nnunet_fbp.adaptation.measuring import stack_of
 from nnunet_fbp.adaptation.profile import Group, Measurement, Profile
+from nnunet_fbp.adaptation.steps import Match, filter_scan, matching_steps
 from nnunet_fbp.kernel.filtering import KernelFilter
 from nnunet_fbp.kernel.fit import filtered, fit_filter
 from nnunet_fbp.kernel.histogram import match_histogram, quantiles
@@ -28,6 +29,7 @@ class TrainingAdaptation(Schema):
     target: Profile | None = None
     blur_sigma_mm: float | None = None
     target_quantiles: tuple[float, ...] | None = None
+    matched: dict[Match, float] | None = optional()  # the target's thickness or noise, if the user asked for them
 
     @property
     def _blur(self) -> KernelFilter | None:
@@ -41,7 +43,7 @@ class TrainingAdaptation(Schema):
         """Return a training scan's filter. Only smoothing is faithful, so a softer scan is left alone."""
         if self.target is None:
             return self._blur
-        found = decide(measurement, self.target, cohort=self.training, gaussian=self.method == "gaussian").filter
+        found = Target(self.target, gaussian=self.method == "gaussian").fit(measurement, self.training).filter
         return found if found and found.sigma_mm > 0 else None
 
     def apply(
@@ -52,6 +54,12 @@ class TrainingAdaptation(Schema):
             own, target = quantiles(stack_of(scan if whole is None else whole)), np.array(self.target_quantiles)
             return Grid.of(scan).image(match_histogram(sitk.GetArrayViewFromImage(scan), own, target))
         return filter_scan(scan, kernel_filter) if kernel_filter else scan
+
+    def match(self, scan: sitk.Image, measurement: Measurement) -> sitk.Image:
+        """Return a filtered training scan with the thickness and the noise that are `matched`."""
+        for step in matching_steps(measurement, {str(name): value for name, value in (self.matched or {}).items()}):
+            scan = step.apply(scan)
+        return scan
 
     def trained_profile(self) -> Profile:
         """Return the range of kernels that the network will have seen."""
@@ -64,9 +72,9 @@ class TrainingAdaptation(Schema):
 
     def _after(self, kernel: Kernel) -> list[Kernel]:
         if self.blur_sigma_mm:
-            return [filtered(kernel, self.blur_sigma_mm)]
+            return [filtered(kernel, KernelFilter.gaussian(self.blur_sigma_mm))]
         if self.method == "augment":
-            return [kernel, *(filtered(kernel, sigma_mm) for sigma_mm in AUGMENTED_SIGMA_MM)]
+            return [kernel, *(filtered(kernel, KernelFilter.gaussian(mm)) for mm in AUGMENTED_SIGMA_MM)]
         fit = fit_filter(kernel, self.target.groups[0].kernel) if self.target else None
         return [
             self.target.groups[0].kernel if self.target and fit and fit.filter and fit.filter.sigma_mm > 0 else kernel

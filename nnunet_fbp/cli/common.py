@@ -8,6 +8,7 @@ from argparse import ArgumentParser, Namespace, _ActionsContainer, _SubParsersAc
 from collections.abc import Callable, Sequence
 from io import TextIOWrapper
 from pathlib import Path
+from typing import Any
 
 from nnunet_fbp._support.cores import limited_threads
 from nnunet_fbp._support.errors import FBPError
@@ -22,6 +23,22 @@ MODEL_HELP = "a model folder, or 'starter'"
 def add_filter_option(parser: _ActionsContainer) -> None:
     """Add --filter."""
     parser.add_argument("--filter", choices=("auto", "gaussian"), default="auto", help="'gaussian' is the paper's form")
+
+
+def add_target_options(parser: _ActionsContainer) -> None:
+    """Add --reference, and what `target_options` returns."""
+    add = parser.add_argument
+    add("--reference", metavar="REF", help=REFERENCE_HELP)
+    add("--calibration", type=Path, metavar="FILE", help="the filter from nnunet-fbp calibrate, in place of a fit")
+    add("--sigma", dest="sigma_mm", type=float, metavar="MM", help="this Gaussian for every scan, in place of a fit")
+    add("--match", nargs="+", choices=("thickness", "noise"), default=[], help="take these to the reference's too")
+    add_filter_option(parser)
+
+
+def target_options(args: Namespace) -> dict[str, Any]:
+    """Return the keywords of `adapt` that say how scans are changed."""
+    named = {name: getattr(args, name) for name in ("calibration", "sigma_mm", "match")}
+    return named | {"gaussian": args.filter == "gaussian"}
 
 
 def add_series_option(parser: _ActionsContainer) -> None:

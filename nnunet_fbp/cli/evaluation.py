@@ -13,6 +13,7 @@ def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
     evaluate.add_argument("predictions", type=Path, nargs="+", metavar="PREDICTIONS", help="a folder for each method")
     evaluate.add_argument("-o", dest="output", type=Path, required=True, metavar="OUT", help="a folder for the results")
     evaluate.add_argument("--tolerance-mm", type=float, default=2.0, help="of the surface Dice (default: %(default)s)")
+    evaluate.add_argument("--organs", nargs="+", default=[], metavar="LABEL", help="score only these")
     evaluate.add_argument("--no-report", action="store_true", help="write only the tables")
 
     report = add_command(commands, "report", _report)
@@ -32,7 +33,7 @@ def _evaluate(args: Namespace) -> None:
 
     outputs = table_outputs(args.output, args.labels, args.predictions)
     check_outputs(outputs if args.no_report else [*outputs, report_output(args.output)], overwrite=args.overwrite)
-    result = evaluate(args.labels, *args.predictions, tolerance_mm=args.tolerance_mm)
+    result = evaluate(args.labels, *args.predictions, tolerance_mm=args.tolerance_mm, organs=args.organs)
     result.save(args.output)
     print(*result.describe(), sep="\n")
     if not args.no_report:

@@ -7,13 +7,13 @@ from typing import Any
 
 from nnunet_fbp.cli.common import (
     MODEL_HELP,
-    REFERENCE_HELP,
     SCANS_HELP,
-    add_filter_option,
     add_overwrite_option,
     add_series_option,
+    add_target_options,
     add_threads_option,
     run,
+    target_options,
 )
 
 DESCRIPTION = "Label CT scans with any nnU-Net v2 model."
@@ -49,8 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     add = (group := parser.add_argument_group("adaptation")).add_argument
     add("--adapt", action="store_true", help="filter each scan toward the model's kernel")
-    add("--reference", metavar="REF", help=f"for a stock model: {REFERENCE_HELP}")
-    add_filter_option(group)
+    add_target_options(group)
 
     add = parser.add_argument_group("prior and crop").add_argument
     add("--atlas", type=Path, metavar="FILE", help="an atlas, in place of the model's own")
@@ -102,7 +101,7 @@ def _predict(args: Namespace) -> None:
     from nnunet_fbp.predict.settings import Options
     from nnunet_fbp.scans.outputs import check_outputs
 
-    given: dict[str, Any] = vars(args) | {"gaussian": args.filter == "gaussian", "boxes": dict(args.box)}
+    given: dict[str, Any] = vars(args) | target_options(args) | {"boxes": dict(args.box)}
     model = args.m or results_folder(args.d, args.c, args.tr, args.p)
     predictor = Predictor(model, folds=args.f, checkpoint=args.chk, **{key: given[key] for key in vars(Options())})
     batch = "series", "previous_stage", "resume", "parts", "part", "dicom_seg", "scheduler", "dry_run", "overwrite"

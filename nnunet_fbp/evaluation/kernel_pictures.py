@@ -109,5 +109,5 @@ def _crop(scan: sitk.Image, kernel_filter: KernelFilter | None) -> NDArray[np.fl
         slice(max(0, round(c) - half), round(c) + half) for c in ndimage.center_of_mass(image >= min(-500, image.max()))
     )
     if kernel_filter:
-        apply_filter(Stack(image[None].copy(), stack.pixel_mm, stack.thickness_mm), kernel_filter, image[None])
+        apply_filter(Stack(image[None].copy(), stack.pixel_mm, stack.spacing_mm), kernel_filter, image[None])
     return np.asarray(image[box])

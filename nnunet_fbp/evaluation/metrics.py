@@ -6,7 +6,7 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 Mask = NDArray[np.bool_]
-METRICS = "dice", "jaccard", "sensitivity", "hd95_mm", "surface_dice"
+METRICS = "dice", "jaccard", "sensitivity", "hd95_mm", "surface_dice", "volume_error_ml", "volume_error_percent"
 
 
 def dice(a: Mask, b: Mask) -> float:
@@ -41,7 +41,7 @@ def compare_masks(found: Mask, truth: Mask, spacing_zyx_mm: tuple[float, ...], t
     """Return each of `METRICS`, as NaN where it is undefined.
 
     HD95 is the larger of the two directions' 95th percentiles. Surface Dice is the share of both borders'
-    voxels that lie within the tolerance of the other border.
+    voxels that lie within the tolerance of the other border. The volume's error is positive if too much was found.
     """
     overlap, true_voxels = dice(found, truth), np.count_nonzero(truth)
     sensitivity = np.count_nonzero(found & truth) / true_voxels if true_voxels else np.nan
@@ -50,5 +50,7 @@ def compare_masks(found: Mask, truth: Mask, spacing_zyx_mm: tuple[float, ...], t
         distances = surface_distances_mm(found, truth, spacing_zyx_mm)
         hd95_mm = max(float(np.percentile(side, 95)) for side in distances)
         surface_dice = float(np.mean(np.concatenate(distances) <= tolerance_mm))
-    values = overlap, overlap / (2 - overlap), float(sensitivity), hd95_mm, surface_dice
+    excess = np.count_nonzero(found) - true_voxels if overlap >= 0 else np.nan
+    volume_errors = excess * np.prod(spacing_zyx_mm) / 1000, 100 * excess / (true_voxels or np.nan)
+    values = overlap, overlap / (2 - overlap), float(sensitivity), hd95_mm, surface_dice, *map(float, volume_errors)
     return dict(zip(METRICS, values, strict=True))

@@ -19,7 +19,7 @@ from nnunet_fbp._support.files import Json, read_json, write_csv, write_json
 from nnunet_fbp.evaluation.metrics import METRICS, compare_masks
 from nnunet_fbp.evaluation.runs import Run, description_of
 from nnunet_fbp.evaluation.statistics import mean_with_interval
-from nnunet_fbp.model.labels import Labels
+from nnunet_fbp.model.labels import Labels, Organs
 from nnunet_fbp.scans.cases import Case
 from nnunet_fbp.scans.outputs import Output
 
@@ -59,7 +59,7 @@ class Evaluation:
         columns: dict[tuple[str, str], dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
         by_case = defaultdict(list)
         for row in self.rows:
-            for metric in METRICS:
+            for metric in filter(row.__contains__, METRICS):  # Version 0.1 has no errors in volume.
                 columns[row["organ"], metric][row["method"]][row["case"]] = row[metric]
                 by_case[metric, row["method"], row["case"]].append(row[metric])
         for (metric, method, case), values in by_case.items():
@@ -72,7 +72,7 @@ class Evaluation:
         states = Counter((row["method"], organ, row["state"]) for row in self.rows for organ in (row["organ"], _ALL))
         return [
             {"method": method, "organ": organ, "metric": metric}
-            | _bounded_mean(list(cases.values()), np.inf if metric == "hd95_mm" else 1)
+            | _bounded_mean(list(cases.values()), metric)
             | {state: states[method, organ, state] for state in ("missed", "spurious")}
             for (organ, metric), methods in self._columns.items()
             for method, cases in methods.items()
@@ -123,12 +123,15 @@ def table_outputs(folder: Path, labels: Path, predictions: Sequence[Path]) -> li
     return [Output(folder / name, is_ours) for name in (FILE_NAME, "cases.csv", "means.csv", "tests.csv")]
 
 
-def _bounded_mean(values: list[float], most: float) -> dict[str, float]:
+def _bounded_mean(values: list[float], metric: str) -> dict[str, float]:
+    bounds = (-np.inf, np.inf) if metric.startswith("volume") else (0, np.inf if metric == "hd95_mm" else 1)
     found = mean_with_interval(values)
-    return {"cases": found["cases"]} | {key: float(np.clip(found[key], 0, most)) for key in ("mean", "low", "high")}
+    return {"cases": found["cases"]} | {key: float(np.clip(found[key], *bounds)) for key in ("mean", "low", "high")}
 
 
-def evaluate(labels: Path | str, *predictions: Path | str, tolerance_mm: float = 2.0) -> Evaluation:
+def evaluate(
+    labels: Path | str, *predictions: Path | str, tolerance_mm: float = 2.0, organs: Sequence[str] = ()
+) -> Evaluation:
     """Score each folder of predictions against labels, on the cases that all of them have.
 
     For a predicted mask P and a true one T, Dice is 2|P ∩ T| / (|P| + |T|). `metrics.compare_masks` has the rest.
@@ -137,12 +140,13 @@ def evaluate(labels: Path | str, *predictions: Path | str, tolerance_mm: float =
         labels: A folder of true label maps. Other predictions give the agreement in place of the accuracy.
         predictions: A folder for each method. Single files are matched whatever their names.
         tolerance_mm: How far apart two borders may be and still agree in the surface Dice.
+        organs: Scores only these, by name or by label value.
 
     Returns:
         The `rows` of each case and organ, their `summary`, the paired `tests`, and the `failures` left out.
 
     Raises:
-        FBPError: If there are no predictions or label maps, or the tolerance is negative.
+        FBPError: If there are no predictions or label maps, an organ is unknown, or the tolerance is negative.
 
     Example:
         >>> {row["dice"] for row in evaluate("labels", "labels").rows}
@@ -156,13 +160,13 @@ def evaluate(labels: Path | str, *predictions: Path | str, tolerance_mm: float =
     if len(truths.cases) > 1 and any(run.path.is_file() for run in runs):
         raise FBPError(f"{labels} holds several label maps, so the predictions must be folders.")
     dataset, failures = description_of(truths, *runs), Failures()
-    organs = Labels.from_dataset(dataset).organs if "labels" in dataset else None
+    scored_organs = _chosen(Labels.from_dataset(dataset).organs if "labels" in dataset else None, organs)
     ignore = dataset.get("labels", {}).get("ignore")
 
     def score(case: Case) -> list[Json]:
         truth, rows = truths.labels(case.name), []
         for method, run in methods.items():
-            scores = _score(run.labels(case.name, truth), truth, organs, ignore, tolerance_mm)
+            scores = _score(run.labels(case.name, truth), truth, scored_organs, ignore, tolerance_mm)
             rows += [{"method": method, "case": case.name} | row for row in scores]
         return rows
 
@@ -171,10 +175,23 @@ def evaluate(labels: Path | str, *predictions: Path | str, tolerance_mm: float =
     return Evaluation(rows, truths.path, {name: run.path for name, run in methods.items()}, failures)
 
 
+def _chosen(named: Organs | None, wanted: Sequence[str]) -> Organs | None:
+    """Return the organs to score, or None for every value that turns up."""
+    names = {str(values[0]): name for name, values in (named or {}).items() if len(values) == 1}
+    known = named or {f"label {word}": (int(word),) for word in map(str, wanted) if word.isdecimal()}
+    chosen = [names.get(word, word if named else f"label {word}") for word in map(str, wanted)]
+    if unknown := [name for name in chosen if name not in known]:
+        hint = (
+            f"The labels are {', '.join(named)}" if named else "No dataset.json names the labels, so give their values"
+        )
+        raise FBPError(f"There is no {unknown[0]}. {hint}.")
+    return {name: known[name] for name in chosen} or named
+
+
 def _score(
     found: sitk.Image,
     truth: sitk.Image,
-    organs: dict[str, tuple[int, ...]] | None,
+    organs: Organs | None,
     ignore: int | None,
     tolerance_mm: float,
 ) -> Iterator[Json]:

@@ -1,4 +1,4 @@
-"""Radial filters in the acquisition plane, in millimetres, with unit gain at zero frequency."""
+"""Radial filters in the acquisition plane, in millimetres."""
 
 from dataclasses import dataclass
 from math import ceil
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from scipy import fft, ndimage
 
 from nnunet_fbp._support.threads import thread_map
-from nnunet_fbp.kernel.stack import Stack, padding, padding_with_rim
+from nnunet_fbp.kernel.stack import Stack, padding, padding_with_rim, store_slice
+from nnunet_fbp.kernel.undershoot.restoring import restore_undershoot
 
 FILTER_FREQUENCIES = np.linspace(0, 1.5, 151)  # cycles/mm
 _REGULARISATION = 0.005  # Sharpening then raises no frequency more than 7.6 times.
@@ -31,6 +32,7 @@ class KernelFilter:
     shape: Shape
     sigma_mm: float
     gain: NDArray[np.float64]
+    offset_hu: float = 0.0  # Only a calibration has one, or a gain other than 1 at zero frequency.
 
     @classmethod
     def gaussian(cls, sigma_mm: float) -> Self:
@@ -56,7 +58,6 @@ def apply_filter(stack: Stack, kernel_filter: KernelFilter, out: NDArray[Any]) -
     widths = [(m, total - n - m) for n, m, total in zip(size, margins, padded, strict=True)]
     inner = tuple(slice(m, m + n) for n, m in zip(size, margins, strict=True))
     gain = kernel_filter.on_grid(padded, stack.pixel_mm)
-    limits = np.iinfo(out.dtype) if out.dtype.kind in "iu" else None
     # Most scans have one field of view, so the costly search for the nearest real pixel is done once.
     fills: dict[bytes, NDArray[np.intp]] = {}
 
@@ -70,11 +71,12 @@ def apply_filter(stack: Stack, kernel_filter: KernelFilter, out: NDArray[Any]) -
                     fills.clear()
                     nearest = fills[key] = _nearest_inside(avoided)
                 image[outside] = image.take(nearest[outside])
+            if kernel_filter.sigma_mm > 0:
+                restore_undershoot(image, outside, stack.pixel_mm[0])
             spectrum = fft.rfft2(np.pad(image, widths, "symmetric"))
             spectrum *= gain
             image = fft.irfft2(spectrum, padded, overwrite_x=True)[inner]
-            out[number] = np.rint(image).clip(limits.min, limits.max) if limits else image
-            np.copyto(out[number], source, where=outside, casting="unsafe")
+            store_slice(image + np.float32(kernel_filter.offset_hu), out[number], source, outside)
 
     thread_map(filter_slices, range(0, len(out), _SLICES_PER_TASK))
 

@@ -1,40 +1,26 @@
-"""The filter that turns one kernel into another.
-
-The ratio of two noise spectra is the filter times an unknown constant, the ratio of the doses. The
-constant follows from the filter's unit gain at zero frequency, where noise cannot be measured. So a
-smooth curve with a free level is fitted to the ratio and followed down to zero.
-"""
+"""The filter that turns one kernel into another, if the evidence shows that it does more good than harm."""
 
 from dataclasses import dataclass, replace
-from math import copysign, hypot, sqrt
+from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nnunet_fbp._support.files import Json
-from nnunet_fbp.kernel.edge import EDGE_FREQUENCY
+from nnunet_fbp.kernel.edge import EDGE_FREQUENCIES, Contrast
+from nnunet_fbp.kernel.evidence import Curve, readings_of, scenarios
 from nnunet_fbp.kernel.filtering import FILTER_FREQUENCIES, KernelFilter, gaussian_log_gain
 from nnunet_fbp.kernel.measure import Kernel
+from nnunet_fbp.kernel.posterior import infer
 from nnunet_fbp.kernel.spectrum import FREQUENCIES, Spectrum
 
-Curve = NDArray[np.float64]
-
-# Beyond their standard errors, scans of one kernel differ by a blur of up to this σ in mm.
-_SAME_KERNEL_MM = {"air": 0.2, "tissue": 0.3}
-# The skin's log contrast differs by this standard deviation between patients, and along one.
-_EDGE_SCATTER = 0.17
-_EDGE_DEVIATIONS = 2.5  # Chance makes skin and noise disagree by more in one scan of a hundred.
-_LEVEL_ERROR = 0.3  # of the log gain at the edge's frequency
-# What the standard errors miss: aliased noise at the low end, streaks at the high end.
-_MODEL_ERROR = np.hypot(0.015 * np.maximum(1, 0.15 / FREQUENCIES), 0.05 * (FREQUENCIES / 0.4) ** 4)
-_GAUSSIAN_WITHIN = 0.02  # RMS difference in gain
-_VARIANCES_MM2 = np.linspace(0.01, 3, 300) ** 2
-_TAILS = np.linspace(0, 2.5, 26)
+_LEAST_SIGMA_MM = 0.15  # A weaker blur changes a body by a few HU.
+_MOST_RISK, _LITTLE_RISK = 0.05, 0.003  # that the filter takes a scan further from its target
+_STRENGTHS = 1.0, 0.8, 0.6, 0.4
+_GAUSSIAN_WITHIN = 0.005  # RMS difference in gain
+_SIGMAS_MM = np.linspace(0, 3, 601)
 # A body's power falls as 1/f³, and each ring holds pixels in proportion to f.
-_BODY_WEIGHT = (
-    np.where((FILTER_FREQUENCIES >= 0.05) & (FILTER_FREQUENCIES <= 0.6), 1, 0)
-    / np.maximum(FILTER_FREQUENCIES, 0.1) ** 2
-)
+_BODY_WEIGHT = ((FILTER_FREQUENCIES >= 0.05) & (FILTER_FREQUENCIES <= 0.6)) / np.maximum(FILTER_FREQUENCIES, 0.1) ** 2
+_BODY_WEIGHT /= _BODY_WEIGHT.sum()
 
 
 @dataclass(frozen=True)
@@ -66,109 +52,62 @@ class Fit:
         }
 
 
+@lru_cache(maxsize=256)
 def fit_filter(source: Kernel, target: Kernel, *, gaussian: bool = False) -> Fit | None:
     """Return the filter from `source` to `target`, or None if they were measured in no common way."""
-    edge_gain, edge_tolerance = None, 0.0
-    if source.edge and target.edge:
-        edge_gain = target.edge.log_contrast - source.edge.log_contrast
-        edge_tolerance = _EDGE_DEVIATIONS * hypot(_EDGE_SCATTER, source.edge.error, target.edge.error)
-    if not (source.spectrum and source.medium and target.spectrum and target.medium):
-        if edge_gain is None:
-            return None
-        flag = "only the skin's edge shows the kernel, so the fit is coarse"
-        return Fit(KernelFilter.gaussian(_edge_sigma_mm(edge_gain)), _edge_sigma_mm(-edge_tolerance), (flag,))
+    if not (readings := readings_of(source, target)):
+        return None
+    posterior = infer(readings, list(scenarios(readings, source, target)))
+    log_gain = posterior.weights @ posterior.log_gains
+    sign = 1 if log_gain @ _BODY_WEIGHT < 0 else -1
+    has_edges, has_noise = (any(reading.is_noise == kind for reading in readings) for kind in (False, True))
+    # Both directions are judged as smoothings, which do not magnify what is unsure at the highest frequencies.
+    gains, fitted = np.exp(np.minimum(sign * posterior.log_gains, 1)), np.minimum(sign * log_gain, 0)
 
-    ratio, error = _log_ratio(source.spectrum, target.spectrum)
-    variance, variance_error = _gaussian_fit(ratio, error)
-    floor_mm = max(_SAME_KERNEL_MM[source.medium], _SAME_KERNEL_MM[target.medium])
-    sign = copysign(1, variance)
-    log_gain = gaussian_log_gain(abs(variance), FILTER_FREQUENCIES)
-    tolerance_mm = sqrt(hypot(floor_mm**2, 2 * variance_error))
-    if abs(variance) > tolerance_mm**2:
-        log_gain = _radial_fit(sign * ratio, error)
+    is_denoised = posterior.denoised > 0.5
+    # Sharpening needs edges to prove it, and would bring back what a denoiser took away.
+    most_risk = (
+        _MOST_RISK if sign > 0 and not is_denoised else _LITTLE_RISK * (sign > 0 or (has_edges and not is_denoised))
+    )
 
-    flags: tuple[str, ...] = ()
-    noise_gain = float(np.interp(EDGE_FREQUENCY, FILTER_FREQUENCIES, log_gain))
-    if edge_gain is not None and abs(sign * edge_gain - noise_gain) > edge_tolerance:
-        flags = (
-            "the noise and the skin's edge disagree, as after iterative reconstruction: the weaker filter is used",
-        )
-        log_gain = log_gain * np.clip(sign * edge_gain / min(noise_gain, -1e-9), 0, 1)
-    elif edge_gain is not None:
-        # The level that the noise leaves open grows with the filter, and the edge measures it directly.
-        variance = (_LEVEL_ERROR * noise_gain) ** 2
-        shift = (sign * edge_gain - noise_gain) * variance / (variance + (edge_tolerance / _EDGE_DEVIATIONS) ** 2)
-        log_gain = log_gain + shift * np.minimum(1, log_gain / min(noise_gain, -1e-9))
-    smoothing = _simplest(np.exp(log_gain), gaussian)
-    return Fit(smoothing if sign > 0 else smoothing.inverse(), tolerance_mm, flags)
+    def is_safe(strength: float) -> bool:
+        is_harmed = ((gains - np.exp(strength * fitted)) ** 2 - (gains - 1) ** 2) @ _BODY_WEIGHT >= 0
+        return bool(posterior.weights @ is_harmed < most_risk)
+
+    strength = next(filter(is_safe, _STRENGTHS), None)
+    smoothing = simplest(np.exp((strength or 1) * fitted), gaussian)
+    flags = {
+        "only edges show the kernel, so the fit is coarse": not has_noise,
+        "the noise and the edges disagree, as after denoising, so the edges decide": posterior.denoised > 0.9,
+        "its noise is the smoother, but only edges could prove that its kernel is": sign < 0 and not has_edges,
+    }
+    tolerance_mm = _LEAST_SIGMA_MM if strength else max(_LEAST_SIGMA_MM, smoothing.sigma_mm)
+    return Fit(smoothing if sign > 0 else smoothing.inverse(), tolerance_mm, tuple(filter(flags.get, flags)))
 
 
-def filtered(kernel: Kernel, sigma_mm: float) -> Kernel:
-    """Return the kernel that scans would show after a Gaussian filter."""
-    log_gain = np.log(np.maximum(KernelFilter.gaussian(sigma_mm).gain, 1e-9))
-    spectrum, edge = kernel.spectrum, kernel.edge
-    if spectrum:
-        change = np.interp(FREQUENCIES[: len(spectrum.error)], FILTER_FREQUENCIES, log_gain)
-        spectrum = Spectrum.of(spectrum.log_amplitude + change, np.array(spectrum.error), spectrum.patches)
-    if edge:
-        contrast = edge.log_contrast + np.interp(EDGE_FREQUENCY, FILTER_FREQUENCIES, log_gain)
-        edge = edge.model_copy(update={"log_contrast": round(float(contrast), 3)})
-    return Kernel(medium=kernel.medium, spectrum=spectrum, edge=edge)
+def filtered(kernel: Kernel, kernel_filter: KernelFilter) -> Kernel:
+    """Return the kernel that scans would show after a filter."""
+
+    def change(frequency: Curve) -> Curve:
+        return np.log(np.maximum(np.interp(frequency, FILTER_FREQUENCIES, kernel_filter.gain), 1e-9))
+
+    spectra = {
+        medium: Spectrum.of(own.log_amplitude + change(FREQUENCIES[: len(own.error)]), np.array(own.error), own.patches)
+        for medium, own in kernel.spectra.items()
+    }
+    edges = {
+        kind: Contrast.of(own.log_contrast + change(EDGE_FREQUENCIES), np.array(own.error))
+        for kind, own in kernel.edges.items()
+    }
+    return Kernel.of(spectra, edges, kernel.pixel_mm)
 
 
-def _edge_sigma_mm(log_gain: float) -> float:
-    return copysign(sqrt(abs(log_gain) / 2) / (np.pi * EDGE_FREQUENCY), -log_gain)
-
-
-def _log_ratio(source: Spectrum, target: Spectrum) -> tuple[Curve, Curve]:
-    count = min(len(source.error), len(target.error))
-    ratio = np.subtract(target.log_amplitude[:count], source.log_amplitude[:count])
-    return ratio, np.hypot(source.error[:count], target.error[:count])
-
-
-def _weights(error: Curve) -> Curve:
-    return np.asarray(1 / (error**2 + _MODEL_ERROR[: len(error)] ** 2))
-
-
-def _gaussian_fit(ratio: Curve, error: Curve) -> tuple[float, float]:
-    """Return the variance in mm² of the Gaussian that fits best with a free level, and its standard error."""
-    basis, weights = gaussian_log_gain(1, FREQUENCIES[: len(ratio)]), _weights(error)
-    basis -= np.average(basis, weights=weights)
-    estimator = weights * basis / (weights @ basis**2)
-    # Neighbouring rings overlap and err together, so their errors are added and not averaged.
-    return float(estimator @ ratio), float(np.abs(estimator) @ error)
-
-
-def _family(variance_mm2: Curve, tail: Curve, frequency: Curve) -> Curve:
-    """Return log (1 + t · 2π²σ²f²)^(-1/t): a Gaussian at t = 0, a Lorentzian at t = 1.
-
-    These are mixtures of Gaussians, flat at zero frequency like every real kernel. The Lorentzian undoes
-    an edge-enhancing boost of 1 + a·f².
-    """
-    tail = np.maximum(tail, 1e-6)
-    return np.asarray(-np.log1p(tail * 2 * np.pi**2 * variance_mm2 * frequency**2) / tail)
-
-
-def _radial_fit(ratio: Curve, error: Curve) -> Curve:
-    """Return the log gain of a smoothing filter: the family's best, bent to the ratio where that is sure."""
-    frequency, weights = FREQUENCIES[: len(ratio)], _weights(error)
-    residuals = ratio - _family(_VARIANCES_MM2[:, None, None], _TAILS[:, None], frequency)
-    residuals -= (residuals @ weights / weights.sum())[..., None]
-    misfit = residuals**2 @ weights + (_TAILS / 1.0) ** 2  # Weak evidence leaves the paper's Gaussian.
-    i, j = np.unravel_index(misfit.argmin(), misfit.shape)
-    trust = 1 / (1 + (error / 0.05) ** 2)
-    bend = np.interp(FILTER_FREQUENCIES, [0, *frequency[1:]], [0, *(trust * residuals[i, j])[1:]])
-    log_gain = _family(_VARIANCES_MM2[i], _TAILS[j], FILTER_FREQUENCIES) + bend
-    # A streak in the softer scan must not turn into a pass band.
-    return np.minimum.accumulate(log_gain)
-
-
-def _simplest(gain: Curve, force_gaussian: bool) -> KernelFilter:
-    """Return the Gaussian that changes a body most like `gain`, or `gain` if that is clearly no Gaussian."""
-    sigmas = np.linspace(0, 3, 1501)
-    gaussians = np.exp(gaussian_log_gain(1, FILTER_FREQUENCIES) * sigmas[:, None] ** 2)
-    misfit = np.sqrt((gaussians - gain) ** 2 @ _BODY_WEIGHT / _BODY_WEIGHT.sum())
-    nearest = KernelFilter.gaussian(float(sigmas[misfit.argmin()]))
+def simplest(gain: Curve, force_gaussian: bool = False) -> KernelFilter:
+    """Return the Gaussian that changes a body most like a smoothing `gain`, or that gain if it is no Gaussian."""
+    misfit = np.sqrt(
+        (np.exp(gaussian_log_gain(1, FILTER_FREQUENCIES) * _SIGMAS_MM[:, None] ** 2) - gain) ** 2 @ _BODY_WEIGHT
+    )
+    nearest = KernelFilter.gaussian(float(_SIGMAS_MM[misfit.argmin()]))
     if force_gaussian or misfit.min() < _GAUSSIAN_WITHIN:
         return nearest
     return replace(nearest, shape="radial", gain=gain)

@@ -29,6 +29,12 @@ class Patches:
     noise: NDArray[np.float32]
     clipped_share: NDArray[np.float64]
     rounding_variance: float
+    slices: int = 1  # whose noise each patch holds
+
+    @property
+    def noise_hu(self) -> float:
+        """The standard deviation in one slice."""
+        return float(np.sqrt(np.median(self.noise.var((1, 2))) / self.slices))
 
 
 def patch_side(stack: Stack) -> int:
@@ -44,7 +50,11 @@ def find_patches(stack: Stack, medium: Medium, *, most: int, subtract: bool) -> 
     """
     side = patch_side(stack)
     cell = side // _CELLS
-    gap = min(ceil(_PARTNER_MM / stack.thickness_mm), len(stack.slices) - 1) if subtract else 0
+    gap = (
+        min(ceil(max(_PARTNER_MM, stack.thickness_mm) / stack.spacing_mm - 0.01), len(stack.slices) - 1)
+        if subtract
+        else 0
+    )
     numbers = stack.spread(_SLICES, spare=gap)
     layers = [stack.slices[numbers + offset] for offset in sorted({0, gap})]
     if most < 1 or min(stack.slices.shape[1:]) < side:
@@ -85,7 +95,7 @@ def find_patches(stack: Stack, medium: Medium, *, most: int, subtract: bool) -> 
         usable = usable[structure < 2.5 * np.median(structure)]
     usable = usable[_spread(len(usable), most)]
     is_rounded = len(usable) > 0 and bool((cuts[0][usable[0]] % 1 == 0).all())
-    return Patches(noise[usable], clipped_share[usable], is_rounded * len(cuts) / 12)
+    return Patches(noise[usable], clipped_share[usable], is_rounded * len(cuts) / 12, len(cuts))
 
 
 def _spread(available: int, most: int) -> NDArray[np.intp]:

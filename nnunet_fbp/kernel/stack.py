@@ -19,14 +19,15 @@ class Stack:
 
     slices: NDArray[Any]
     pixel_mm: tuple[float, float]
-    thickness_mm: float
+    spacing_mm: float  # between slices
+    thickness_mm: float = 0.0  # of a slice, if that is known
 
     @classmethod
-    def of(cls, array: NDArray[Any], spacing_mm: Sequence[float]) -> Self:
+    def of(cls, array: NDArray[Any], spacing_mm: Sequence[float], thickness_mm: float = 0.0) -> Self:
         """Find the acquisition plane: the one with square pixels, and by preference that across the first axis."""
         planes = {axis: (*spacing_mm[:axis], *spacing_mm[axis + 1 :]) for axis in range(3)}
         axis = next((a for a, mm in planes.items() if isclose(*mm, rel_tol=_EQUAL_SPACING)), 0)
-        return cls(np.moveaxis(array, axis, 0), (planes[axis][0], planes[axis][1]), spacing_mm[axis])
+        return cls(np.moveaxis(array, axis, 0), (planes[axis][0], planes[axis][1]), spacing_mm[axis], thickness_mm)
 
     @property
     def has_square_pixels(self) -> bool:
@@ -63,3 +64,10 @@ def padding(image: NDArray[Any]) -> NDArray[np.bool_]:
         if (same | ~_beyond_circle(image.shape, 2)).all():
             mask |= same & _beyond_circle(image.shape, -2)
     return mask
+
+
+def store_slice(values: NDArray[Any], out: NDArray[Any], source: NDArray[Any], outside: NDArray[np.bool_]) -> None:
+    """Put a changed slice into `out`, rounded for an integer type, with the padding of its `source`."""
+    limits = np.iinfo(out.dtype) if out.dtype.kind in "iu" else None
+    out[:] = np.rint(values, out=values).clip(limits.min, limits.max, out=values) if limits else values
+    np.copyto(out, source, where=outside, casting="unsafe")

@@ -30,6 +30,7 @@ def run_on_cluster(
         "folds": [fold.name for fold in folds],
         "checkpoint": folds[0].path.name,
         "reference": None if options["reference"] is None else predictor.reference,  # measured once, here
+        "calibration": predictor.target and predictor.target.calibration,
         "show_progress": False,
     }
     key = f"{predictor.fingerprint} {options['save_probabilities']} {options['device']}"

@@ -12,8 +12,7 @@ from pathlib import Path
 from nnunet_fbp._support.batch import Failure, Failures, attempts, progress
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import remove_partials, write_json
-from nnunet_fbp.adaptation.decision import decide
-from nnunet_fbp.adaptation.measuring import measure
+from nnunet_fbp.adaptation.measuring import measure_scan
 from nnunet_fbp.adaptation.profile import Profile
 from nnunet_fbp.predict.cluster import run_on_cluster
 from nnunet_fbp.predict.job import Job
@@ -163,14 +162,14 @@ def _run_here(predictor: Predictor, jobs: Sequence[Job]) -> Generator[tuple[Job,
 
 
 def _describe(predictor: Predictor, jobs: Sequence[Job], failures: Failures) -> Iterator[str]:
-    channels, reference, settings = predictor.configuration.ct_channels, predictor.reference, predictor.settings
-    measured = failures.each(jobs, "Reading", lambda job: measure(job.case.read(channels)[channels[0]].image))
+    channels = predictor.configuration.ct_channels
+    measured = failures.each(jobs, "Reading", lambda job: measure_scan(job.case.read(channels)[channels[0]].image))
     for job in jobs:
         action = f"{job.case.sources[0]} -> {job.case.file_name}"
         if job not in measured:
             action = f"refused: {failures[job.name]}"
-        elif settings.adapt and reference:
-            action += f": {decide(measured[job], reference, gaussian=settings.gaussian).describe()}"
+        elif predictor.target:
+            action += f": {predictor.target.fit(measured[job]).describe()}"
         yield f"{job.name}: {action}"
     if measured:
         yield from ("Kernels:", *Profile.of(list(measured.values())).describe())
@@ -178,12 +177,12 @@ def _describe(predictor: Predictor, jobs: Sequence[Job], failures: Failures) -> 
 
 def _finished(predictor: Predictor, job: Job) -> Record | None:
     """Return a case's record if all its results are there, and are of its files as they are now."""
-    if (record := read_record(job.files.record)) is None:
+    if (record := read_record(job.files.record)) is None or "measurements" not in record:  # as in version 0.1
         return None
     if record.get("fingerprint") != predictor.fingerprint:
         raise FBPError(
             f"{job.files.record} comes from other weights or options, and --continue_prediction "
             "would mix the two. Use the earlier ones, another folder, or no --continue_prediction."
         )
-    is_whole = "verdict" in record and all(path.exists() for path in job.files.paths)
+    is_whole = all(path.exists() for path in job.files.paths)
     return record if is_whole and record["source_digest"] == job.origin["source_digest"] else None

@@ -4,13 +4,14 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import cast
+from typing import ClassVar, cast
 
 import SimpleITK as sitk
 
 from atlas import Atlas
 from localizer import OrganBox
 from nnunet_fbp._support.floats import Floats
+from nnunet_fbp.adaptation.decision import Target
 from nnunet_fbp.adaptation.profile import Profile
 from nnunet_fbp.model.configuration import Configuration
 from nnunet_fbp.predict.anatomy import ADULT_ML, box_name
@@ -33,6 +34,7 @@ class InputScan:
     previous_stage: sitk.Image | None = None
     remarks: Remarks = field(default_factory=Remarks)
     nifti_header: object = None
+    has_voxels: ClassVar[bool] = True  # Validation has only the grid.
 
     def on_grid(self, grid: Grid) -> "InputScan":
         """Return the same voxels under another header."""
@@ -61,6 +63,7 @@ class LoadedModel:
         fingerprint: A digest of the weights and options, for the record.
         turn: Held while the network runs, as one scan's tiles take all cores.
         learnt_mirrors: The network's axes along which its training mirrored the scans.
+        target: What scans are adapted to, if they are.
     """
 
     configuration: Configuration
@@ -73,6 +76,7 @@ class LoadedModel:
     has_postprocessing: bool = False
     turn: threading.Lock = field(default_factory=threading.Lock)
     learnt_mirrors: tuple[int, ...] = ()
+    target: Target | None = None
 
     @cached_property
     def typical_ml(self) -> dict[str, float]:

@@ -9,9 +9,10 @@ from nnunet_fbp._support.files import read_json
 from nnunet_fbp.model.folder import Model
 from nnunet_fbp.model.labels import Labels
 from nnunet_fbp.predict.job import Job
+from nnunet_fbp.predict.measurements import is_unchanged_table
 from nnunet_fbp.predict.record import Record, read_record, records_in
 from nnunet_fbp.predict.scores.export import organ_volumes_ml
-from nnunet_fbp.predict.summary import is_summary
+from nnunet_fbp.predict.summary import MEASUREMENTS, is_summary
 from nnunet_fbp.scans.cases import place_of, volume_file
 from nnunet_fbp.scans.outputs import Output, holds, stamp_of
 
@@ -37,6 +38,7 @@ def folder_outputs(model: Model, folder: Path, tables: Sequence[Path], jobs: Seq
 
     yield Output(dataset, is_dataset_ours)
     yield Output(plans, lambda: read_json(plans) == model.plans or is_in_results())
+    yield Output(folder / MEASUREMENTS, lambda: is_unchanged_table(folder / MEASUREMENTS))
     yield from (Output(path, partial(is_summary, path)) for path in tables)
 
 

@@ -8,16 +8,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nnunet_fbp._support.floats import Floats
-from nnunet_fbp.adaptation.decision import Adaptation, decide
-from nnunet_fbp.adaptation.measuring import measure
+from nnunet_fbp.adaptation.decision import Adaptation
+from nnunet_fbp.adaptation.measuring import measure_scan
 from nnunet_fbp.adaptation.profile import Measurement
 from nnunet_fbp.predict.checks.organs import assess_organs
 from nnunet_fbp.predict.checks.verdict import judge
 from nnunet_fbp.predict.inputs import InputScan, LoadedModel
+from nnunet_fbp.predict.measurements import Densities, measure_organs
 from nnunet_fbp.predict.orientation.search import orient
 from nnunet_fbp.predict.prior import apply_prior
 from nnunet_fbp.predict.record import Record, assemble_record
-from nnunet_fbp.predict.scores.export import export_labels, export_probabilities, organ_volumes_ml
+from nnunet_fbp.predict.scores.export import export_labels, export_probabilities
 from nnunet_fbp.predict.segment import segment
 from nnunet_fbp.predict.survey import Placement, Survey, place_model, survey_scan
 from nnunet_fbp.preprocessing.geometry import Geometry
@@ -66,8 +67,8 @@ def run_pipeline(read: Callable[[], InputScan], load: Callable[[], LoadedModel])
     with ThreadPoolExecutor(1) as beside:  # Most of the survey can use only one core.
         surveyed = beside.submit(survey_and_place, scan)
         with timing(seconds, "adapt"):
-            kernels = {n: measure(scan.channels[n]) for n in configuration.ct_channels if settings.adapt}
-            scan, adaptations = _adapt(scan, kernels, model)
+            kernels = {n: measure_scan(scan.channels[n]) for n in configuration.ct_channels if model.target}
+            scan, adaptations, densities = _adapt(scan, kernels, model)
 
         # These stages are done once for each network.
         with timing(seconds, "resample"):
@@ -85,10 +86,12 @@ def run_pipeline(read: Callable[[], InputScan], load: Callable[[], LoadedModel])
     with timing(seconds, "export"):
         labels = survey.stated.placed(export_labels(segmentation.scores, reviewed.labels, geometry, settings.organs))
         probabilities = export_probabilities(segmentation.scores, geometry) if settings.save_probabilities else None
-        volumes_ml = organ_volumes_ml(labels, settings.organs)
+    with timing(seconds, "measure"):
+        measurements = measure_organs(labels, settings.organs, densities)
+    del densities
     with timing(seconds, "check"):
-        organs = assess_organs(reviewed, segmentation, geometry, survey, model)
-        verdict = judge(remarks, survey, placement, orientation, reviewed, organs, volumes_ml, model)
+        organs = assess_organs(reviewed, segmentation, geometry, measurements, model)
+        verdict = judge(remarks, survey, placement, orientation, reviewed, organs, measurements, model)
 
     stages = remarks, survey, placement, adaptations, orientation, segmentation, reviewed, verdict
     return Prediction(labels, assemble_record(model, *stages, seconds), as_stated, probabilities, header)
@@ -102,9 +105,12 @@ def timing(seconds: dict[str, float], stage: str) -> Iterator[None]:
     seconds[stage] = round(time.perf_counter() - start, 3)
 
 
-def _adapt(scan: InputScan, kernels: dict[int, Measurement], model: LoadedModel) -> tuple[InputScan, list[Adaptation]]:
-    """Filter each channel whose kernel was measured toward the model's reference."""
-    reference, gaussian = model.reference, model.settings.gaussian
-    found = {number: decide(kernel, reference, gaussian=gaussian) for number, kernel in kernels.items() if reference}
+def _adapt(
+    scan: InputScan, kernels: dict[int, Measurement], model: LoadedModel
+) -> tuple[InputScan, list[Adaptation], Densities | None]:
+    """Take each channel that was measured to the model's target. The first CT channel is kept for densitometry."""
+    found = {number: model.target.fit(kernel) for number, kernel in kernels.items() if model.target}
     channels = [found[n].apply(image) if n in found else image for n, image in enumerate(scan.channels)]
-    return replace(scan, channels=channels), list(found.values())
+    first = model.configuration.ct_channels[0]
+    densities = Densities(scan.channels[first], found.get(first), channels[first]) if scan.has_voxels else None
+    return replace(scan, channels=channels), list(found.values()), densities

@@ -12,8 +12,8 @@ from nnunet_fbp._support.cache import file_digest
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import digest
 from nnunet_fbp._support.memory import return_freed_memory
-from nnunet_fbp.adaptation.measuring import measured_profile, profile
-from nnunet_fbp.adaptation.profile import Profile
+from nnunet_fbp.adaptation.decision import Target
+from nnunet_fbp.adaptation.measuring import profile
 from nnunet_fbp.model.configuration import REORIENTING_READERS
 from nnunet_fbp.model.folder import CHECKPOINT, Model
 from nnunet_fbp.model.trainers import installed_trainers
@@ -63,7 +63,8 @@ class Predictor:
         self.options = Options(**options)
         self.model = Model.open(model, folds, checkpoint)
         self.settings = self.options.resolve(self.model.configuration)
-        self.reference = self._reference()
+        self.reference = self.model.profile if self.options.reference is None else profile(self.options.reference)
+        self.target = self._target()
         self.configuration = replace(self.model.configuration, orientation=self._orientation())
         if not self.options.default_preprocessing:
             self.configuration = with_custom_preprocessor(self.configuration, self.model)
@@ -71,17 +72,20 @@ class Predictor:
         for atlas in self.atlases:
             self.configuration.labels.check_atlas(atlas, "the model")
 
-    def _reference(self) -> Profile | None:
-        if self.options.reference is not None:
-            if self.settings.adapt:
-                return measured_profile(self.options.reference, "The reference")
-            log.warning("Without --adapt, the reference gives only the model's orientation.")
-            return profile(self.options.reference)
-        if self.settings.adapt and self.model.profile is None:
+    def _target(self) -> Target | None:
+        """Return what scans are adapted to. A calibration, a σ or anything to match implies `adapt`."""
+        options = self.options
+        has_filter = options.calibration is not None or options.sigma_mm is not None
+        if not (options.adapt or has_filter or options.match):
+            if options.reference is not None:
+                log.warning("Without --adapt, the reference gives only the model's orientation.")
+            return None
+        if self.reference is None and not has_filter:
             raise FBPError(
                 "This model does not record its kernel. Give --reference: its training scans, their profile, or soft."
             )
-        return self.model.profile
+        chosen = {name: getattr(options, name) for name in ("calibration", "sigma_mm", "match", "gaussian")}
+        return Target.of(self.reference, **chosen)
 
     def _orientation(self) -> str | None:
         """Return the orientation of the training scans. A reference tells it only if the model does not."""
@@ -105,15 +109,18 @@ class Predictor:
         return_freed_memory()  # Compiling leaves over 100 MB.
         about = self.reference, self.fingerprint, model.postprocessing is not None
         mirrors = model.folds[0].mirror_axes
-        return LoadedModel(configuration, settings, ensemble, self.atlases, locate, *about, learnt_mirrors=mirrors)
+        return LoadedModel(
+            configuration, settings, ensemble, self.atlases, locate, *about, learnt_mirrors=mirrors, target=self.target
+        )
 
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the weights and of every option that can change a result."""
         ignored = ("reference", "atlas", "localizer", "device", "show_progress", "save_probabilities")
         options = {name: value for name, value in vars(self.options).items() if name not in ignored}
-        if not options["default_preprocessing"]:  # Records hold fingerprints from before there was this option.
-            del options["default_preprocessing"]
+        options["calibration"] = (
+            self.target and self.target.calibration and self.target.calibration.model_dump(mode="json")
+        )
         files = [file_digest(Path(path)) if path else None for path in (self.options.atlas, self.options.localizer)]
         reference = self.reference.model_dump(mode="json") if self.reference else None
         weights = [fold.digest for fold in self.model.folds]

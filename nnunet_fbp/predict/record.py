@@ -13,8 +13,6 @@ from localizer import OrganBox
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import Json, read_json
 from nnunet_fbp.adaptation.decision import Adaptation
-from nnunet_fbp.kernel.fit import Fit
-from nnunet_fbp.kernel.measure import Kernel
 from nnunet_fbp.predict.checks.verdict import Verdict
 from nnunet_fbp.predict.inputs import LoadedModel
 from nnunet_fbp.predict.orientation.search import FoundOrientation
@@ -70,6 +68,7 @@ class Record(Origin):
     tiles: dict[str, float]
     prior: PriorEntry
     volumes_ml: dict[str, float | None]
+    measurements: dict[str, Json]
     organs: dict[str, Json]
     labels: dict[str, int]
     stock_postprocessing: NotRequired[str]
@@ -94,7 +93,7 @@ def assemble_record(
     if placement.prior and model.settings.prior:
         prior = prior_entry(placement.prior, reviewed.review, to_patient)
         flags += [] if reviewed.is_applied else [f"the prior was skipped, as {prior['reason']}"]
-    entries = list(map(_adaptation_entry, adaptations))
+    entries = [adaptation.as_json() for adaptation in adaptations]
     record = Record(
         format=_FORMAT,
         version=_VERSION,
@@ -118,7 +117,8 @@ def assemble_record(
         },
         prior=prior,
         labels=model.configuration.labels.by_name,
-        volumes_ml=verdict.volumes_ml,
+        volumes_ml={name: cells.get("volume_ml") for name, cells in verdict.measurements.items()},
+        measurements=verdict.measurements,
         organs={name: {"quality": round(o.quality, 3), "is_cut": o.is_cut} for name, o in verdict.organs.items()},
     )
     if orientation:
@@ -176,15 +176,3 @@ def prior_entry(prior: Prior, review: Review | None, to_patient: Matrix) -> Prio
 
 def _box(corners_mm: Matrix, to_patient: Matrix, confidence: float = 1.0) -> Json:
     return OrganBox.around(transformed(to_patient, np.array(list(product(*corners_mm.T)))), confidence).as_json()
-
-
-def _adaptation_entry(adaptation: Adaptation) -> Json:
-    fit, measurement, kernel = adaptation.fit, adaptation.measurement, adaptation.measurement.kernel
-    return (fit.as_json() if isinstance(fit, Fit) else {"sigma_mm": 0.0, "filter": "none"}) | {
-        "summary": adaptation.describe(),
-        "flags": list(adaptation.flags),
-        "kernel_name": measurement.kernel_name,
-        "measured_in": kernel.source if isinstance(kernel, Kernel) else None,
-        "slice_thickness_mm": round(measurement.thickness_mm, 3),
-        "kernel": kernel.model_dump(mode="json") if isinstance(kernel, Kernel) else None,
-    }

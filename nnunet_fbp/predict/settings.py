@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nnunet_fbp._support.errors import FBPError
+from nnunet_fbp.adaptation.calibration import Calibration
 from nnunet_fbp.adaptation.measuring import Reference
+from nnunet_fbp.adaptation.steps import Match
 from nnunet_fbp.model.configuration import Configuration
 from nnunet_fbp.model.labels import Organs
 
@@ -25,8 +27,6 @@ class Settings:
     """
 
     organs: Organs
-    adapt: bool
-    gaussian: bool
     prior: bool
     crop: bool
     turn: bool
@@ -45,6 +45,9 @@ class Options:
 
     adapt: bool = False
     reference: Reference | None = None
+    calibration: Calibration | Path | str | None = None
+    sigma_mm: float | None = None
+    match: Sequence[Match] = ()
     gaussian: bool = False
     model_orientation: str | None = None
     default_preprocessing: bool = False
@@ -75,8 +78,6 @@ class Options:
         step_size = self.step_size or (STOCK_STEP if needs_stock_tiles else FAST_STEP)
         return Settings(
             organs={name: values for name, values in organs.items() if name in (self.organs or organs)},
-            adapt=self.adapt,
-            gaussian=self.gaussian,
             prior=self.prior and not self.exact,
             crop=self.crop and not self.exact,
             turn=not self.exact,

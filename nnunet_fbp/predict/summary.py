@@ -1,4 +1,4 @@
-"""The table of a folder of results, with a row for each scan, whichever run it was in."""
+"""The tables of a folder of results, which cover each scan, whichever run it was in."""
 
 import csv
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,11 @@ from pathlib import Path
 from filelock import SoftFileLease
 
 from nnunet_fbp._support.files import Json, read_csv, write_csv
+from nnunet_fbp.predict.measurements import table_rows, write_measurements
 from nnunet_fbp.predict.record import Record, reasons_of, records_in
 from nnunet_fbp.scans.outputs import record_path
 
+MEASUREMENTS = "measurements.csv"
 _FAILED, _NOT_REACHED = "failed", "not reached"
 # A column -> its key in a record's "adaptation"
 _KERNEL = {
@@ -30,7 +32,10 @@ def write_summary(names: Sequence[str], failures: Mapping[str, str], organs: Seq
     """Write the `table_paths` of a run of some cases. One with neither a record nor a failure was not reached."""
     folder = tables[0].parent
     with SoftFileLease(folder / ".summary.lock"):  # The parts of a run may end together.
-        rows = {name: _row(name, record) for name, record in records_in(folder)}
+        records = dict(sorted(records_in(folder)))
+        measured = {name: record.get("measurements", {}) for name, record in records.items() if name not in failures}
+        write_measurements(table_rows(measured), folder / MEASUREMENTS)
+        rows = {name: _row(name, record) for name, record in records.items()}
         rows |= _unlabelled(folder)
         rows |= {name: {"case": name, "status": _NOT_REACHED} for name in names if name not in rows}
         rows |= {name: {"case": name, "status": _FAILED, "notes": why} for name, why in failures.items()}

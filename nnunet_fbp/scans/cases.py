@@ -106,10 +106,17 @@ def read_labels(path: Path | str | Source, scan: sitk.Image | None = None) -> Sc
     source = volume_file(path) if isinstance(path, Path | str) else path
     with naming(path):
         labels = source.read()
-        array = sitk.GetArrayViewFromImage(labels.image)
-        low, high = array.min(), array.max()
-        if not 0 <= low <= high < 2**16 or (array.dtype.kind == "f" and (array % 1).any()):
-            raise FBPError(f"labels must be whole numbers from 0 to 65535, but it holds {low:g} to {high:g}.")
-        if scan is not None and not Grid.of(scan).matches(Grid.of(labels.image)):
+        image = as_labels(labels.image)
+        if scan is not None and not Grid.of(scan).matches(Grid.of(image)):
             raise FBPError("it is not on its scan's grid: their shapes, spacings, origins or directions differ.")
-    return replace(labels, image=sitk.Cast(labels.image, sitk.sitkUInt8 if high < 256 else sitk.sitkUInt16))
+    return replace(labels, image=image)
+
+
+def as_labels(image: sitk.Image) -> sitk.Image:
+    """Return an image as unsigned integers, or refuse one that is no label map."""
+    array = sitk.GetArrayViewFromImage(image)
+    low, high = array.min(), array.max()
+    if not 0 <= low <= high < 2**16 or (array.dtype.kind == "f" and (array % 1).any()):
+        raise FBPError(f"labels must be whole numbers from 0 to 65535, but it holds {low:g} to {high:g}.")
+    labels: sitk.Image = sitk.Cast(image, sitk.sitkUInt8 if high < 256 else sitk.sitkUInt16)
+    return labels

@@ -14,7 +14,7 @@ from nnunet_fbp.kernel.stack import PADDING_BELOW_HU
 MOST_VOXELS = 2**31  # 1024 × 1024 × 2048
 MOST_COMPRESSION = 1032  # which deflate reaches on nothing but zeros
 NO_ORIENTATION = "the header gives no orientation: LPS is assumed, so check left and right"
-KERNEL_NAME_TAG = "0018|1210"
+KERNEL_NAME_TAG, THICKNESS_TAG = "0018|1210", "0018|0050"
 _SPACING_MM, _LONGEST_MM = (0.05, 30.0), 8000  # Beyond these, the header's units are wrong.
 _LEAST_VOLUME = 0.5  # of the parallelepiped of the three unit directions
 _SAMPLES = 500_000

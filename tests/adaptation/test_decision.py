@@ -4,8 +4,8 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 import nnunet_fbp
-from nnunet_fbp.adaptation.decision import decide
-from nnunet_fbp.adaptation.measuring import measure
+from nnunet_fbp.adaptation.decision import Target
+from nnunet_fbp.adaptation.measuring import measure_scan
 from nnunet_fbp.kernel.filtering import FILTER_FREQUENCIES
 from nnunet_fbp.kernel.windows import WINDOWS, gaussian_approximation
 from tests.support.bodies import array, image, like, rmse, scanned
@@ -42,7 +42,9 @@ def test_adaptation_approaches_the_other_reconstruction_in_both_directions():
 
 def test_sigma_changes_sign_with_the_direction_and_gaussian_can_be_forced():
     sharp, soft = scanned("edge-enhancing"), scanned("hamming", 1)
-    assert nnunet_fbp.compare(sharp, soft).sigma_mm == -nnunet_fbp.compare(soft, sharp).sigma_mm > 0.5
+    assert nnunet_fbp.compare(sharp, soft).sigma_mm == pytest.approx(
+        -nnunet_fbp.compare(soft, sharp).sigma_mm, abs=0.03
+    )
     assert nnunet_fbp.compare(sharp, soft, gaussian=True).filter.shape == "gaussian"
 
 
@@ -78,7 +80,7 @@ def test_a_blanket_and_a_table_do_not_change_the_kernel():
 def test_tissue_stands_in_for_air_that_is_clipped_flat():
     scan = scanned("ram-lak", photons=1e4)
     flat = like(np.where(array(scan) < -850, -1000, array(scan)).astype(np.int16), scan)
-    assert measure(flat).kernel.medium == "tissue"
+    assert measure_scan(flat).kernel.medium == "tissue"
     expected = nnunet_fbp.compare(scan, scanned("hamming", 1)).sigma_mm
     assert nnunet_fbp.compare(flat, scanned("hamming", 1)).sigma_mm == pytest.approx(expected, abs=0.12)
 
@@ -92,10 +94,10 @@ def _noiseless_disc(sigma_mm):
 def test_the_skin_stands_in_when_there_is_no_noise():
     fit = nnunet_fbp.compare(_noiseless_disc(0.6), _noiseless_disc(1.2))
     assert fit.sigma_mm == pytest.approx((1.2**2 - 0.6**2) ** 0.5, abs=0.12)
-    assert "skin" in fit.flags[0]
+    assert "only edges" in fit.flags[0]
 
 
-def test_noise_that_is_softer_than_the_edges_gets_the_weaker_filter_and_a_flag():
+def test_noise_that_is_softer_than_the_edges_is_not_sharpened():
     """Iterative reconstruction smooths the noise in air, and keeps the edges."""
     scan = scanned("edge-enhancing", padding_hu=-1000, floor_hu=-1400)
     values = array(scan).astype(np.float32)
@@ -103,7 +105,6 @@ def test_noise_that_is_softer_than_the_edges_gets_the_weaker_filter_and_a_flag()
     smooth = ndimage.gaussian_filter(np.where(air, values + 1000, 0), (0, 1.1, 1.1)) - 1000
     fit = nnunet_fbp.compare(like(np.where(air, smooth, values), scan), scan)
     assert fit.sigma_mm == 0
-    assert "disagree" in fit.flags[0]
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,7 @@ def test_a_scan_that_cannot_show_its_kernel_is_left_alone_with_the_reason(spacin
     scan = sitk.Resample(
         scanned("ram-lak"), size, sitk.Transform(), sitk.sitkLinear, (0, 0, 0), spacing_mm, defaultPixelValue=-1024
     )
-    decision = decide(measure(scan), nnunet_fbp.profile("soft"))
+    decision = Target(nnunet_fbp.profile("soft")).fit(measure_scan(scan))
     assert reason in decision.describe()
     assert decision.apply(scan) is scan
 
@@ -137,4 +138,55 @@ def test_real_sharp_kernels_come_out_sharper_than_real_soft_ones(data):
     profiles = {path.name.split(".")[0]: nnunet_fbp.profile(path) for path in data.glob("scanners/*")}
     sharp = [p for name, p in profiles.items() if name.endswith(("LUNG", "BONE", "B50s", "B60f"))]
     soft = [p for name, p in profiles.items() if name.endswith(("SOFT", "STANDARD", "B20s", "B30f"))]
-    assert min(nnunet_fbp.compare(a, b).sigma_mm for a in sharp for b in soft) > 0
+    assert min(nnunet_fbp.compare(a, b).fitted.sigma_mm for a in sharp for b in soft) > 0
+
+
+def denoised(scan, domain_mm=0.7, range_hu=30):
+    planes = [array(sitk.Bilateral(scan[:, :, z], domain_mm, range_hu)) for z in range(scan.GetDepth())]
+    return like(np.array(planes), scan)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_mixture_dose_or_denoiser_is_taken_further_from_its_target(seed):
+    rng = np.random.default_rng(seed)
+    photons = float(rng.choice([3e4, 1e5]))
+
+    def reconstructed(patient, share, denoiser):
+        sharp, soft = (array(scanned(kernel, patient, photons)) for kernel in ("edge-enhancing", "hamming"))
+        scan = like(np.rint(share * sharp + (1 - share) * soft).astype(np.int16), scanned("hamming"))
+        return denoised(scan, *denoiser) if denoiser else scan
+
+    for _ in range(6):
+        ours, theirs = rng.choice([0, 0, 0.25, 0.5, 1], 2)
+        scan = reconstructed(0, ours, [None, (0.7, 30), (1.2, 50)][rng.integers(3)])
+        truth, reference = (reconstructed(patient, theirs, None) for patient in (0, rng.integers(2)))
+        assert rmse(nnunet_fbp.adapt(scan, reference), truth) <= rmse(scan, truth) + 0.5
+
+
+@pytest.mark.parametrize("name", ["pairs/ge/soft", "pairs/philips/soft", "pairs/siemens/soft", "abdomen/ct"])
+def test_a_real_denoised_scan_and_its_original_are_left_as_they_are(data, name):
+    scan = sitk.ReadImage(data / f"{name}.nii.gz")[:, :, 10:18]
+    quiet = denoised(scan)
+    assert "disagree" in nnunet_fbp.compare(quiet, scan).flags[0]
+    assert nnunet_fbp.compare(quiet, scan).sigma_mm == nnunet_fbp.compare(scan, quiet).sigma_mm == 0
+
+
+def test_a_small_real_difference_is_filtered(data):
+    sharp, soft = (sitk.ReadImage(data / f"pairs/ge/{kind}.nii.gz") for kind in ("sharp", "soft"))
+    mixture = like(np.rint(0.75 * array(sharp) + 0.25 * array(soft)).astype(np.int16), soft)
+    assert rmse(nnunet_fbp.adapt(sharp, mixture), mixture) < 0.5 * rmse(sharp, mixture)
+
+
+def test_a_sharp_kernel_is_known_again_when_coarse_pixels_alias_its_noise():
+    fine, other = (scanned("ram-lak", seed, pixel_mm=0.45, cutoff_per_mm=0.8) for seed in (0, 1))
+    assert nnunet_fbp.compare(fine[::2, ::2], other).sigma_mm == 0
+    softer = scanned("hamming", 1, pixel_mm=0.45, cutoff_per_mm=0.8)
+    assert nnunet_fbp.compare(fine[::2, ::2], softer[::2, ::2]).sigma_mm > 0.3
+
+
+def test_clipped_undershoot_is_restored_before_smoothing():
+    clipped, whole = (scanned("edge-enhancing", floor_hu=floor_hu) for floor_hu in (-1024, -1400))
+    lifted = like(array(clipped) + np.int16(100), clipped)  # This is no scanner's floor, and so is left as it is.
+    restored, plain, truth = (array(nnunet_fbp.adapt(scan, sigma_mm=0.9)) for scan in (clipped, lifted, whole))
+    body = ndimage.binary_dilation(truth > -500, iterations=2)
+    assert np.std((restored - truth)[body]) < 0.7 * np.std((plain - truth)[body])

@@ -5,10 +5,11 @@ import pytest
 from nnunetv2.evaluation.evaluate_predictions import compute_metrics
 from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIO
 
+import nnunet_fbp
 from nnunet_fbp._support.files import write_json
 from nnunet_fbp.cli.main import main
 from nnunet_fbp.scans.volumes import write_volume
-from tests.support.bodies import array, like, torso
+from tests.support.bodies import array, image, like, torso
 
 
 def test_dice_is_nnunets_and_methods_are_compared_on_the_same_cases(tmp_path, capsys):
@@ -41,3 +42,14 @@ def test_dice_is_nnunets_and_methods_are_compared_on_the_same_cases(tmp_path, ca
     assert (test["method"], test["cases"]) == ("poor", 3)
     assert test["high"] < 0 < test["p"] < 0.05
     assert len((tmp_path / "out/cases.csv").read_text().splitlines()) == 1 + 2 * 3 * 4
+
+
+def test_organs_may_be_chosen_and_the_error_in_volume_is_signed(tmp_path):
+    truth = np.zeros((10, 10, 10), np.uint8)
+    truth[:5], truth[8:] = 1, 2
+    for name, values in (("truth", truth), ("found", np.where(np.arange(10)[:, None, None] == 0, 0, truth))):
+        write_volume(image(values.astype(np.uint8), (2, 2, 2)), tmp_path / f"{name}/a.nii.gz")
+    [row] = nnunet_fbp.evaluate(tmp_path / "truth", tmp_path / "found", organs=["1"]).rows
+    assert (row["volume_error_ml"], row["volume_error_percent"]) == pytest.approx((-0.8, -20))
+    with pytest.raises(nnunet_fbp.FBPError, match="liver"):
+        nnunet_fbp.evaluate(tmp_path / "truth", tmp_path / "found", organs=["liver"])

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from nnunet_fbp.adaptation.decision import filter_scan
 from nnunet_fbp.adaptation.measuring import stack_of
+from nnunet_fbp.adaptation.steps import filter_scan
 from nnunet_fbp.kernel.filtering import KernelFilter
 from nnunet_fbp.kernel.histogram import match_histogram, quantiles
 from tests.support.bodies import array, image, scanned
@@ -25,7 +25,7 @@ def test_padding_neither_changes_nor_bleeds(padding_hu, sigma_mm):
 
 @pytest.mark.parametrize("sigma_mm", [0.9, -0.6])
 def test_mean_hu_is_kept(sigma_mm):
-    scan = scanned("shepp-logan")
+    scan = scanned("shepp-logan", floor_hu=-1400)
     assert array(filter_scan(scan, KernelFilter.gaussian(sigma_mm))).mean() == pytest.approx(
         array(scan).mean(), abs=0.1
     )

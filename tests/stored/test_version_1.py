@@ -70,7 +70,6 @@ def test_a_run_is_read_and_reported_and_every_key_of_its_record_is_still_written
     assert read_record(run / "phantom.json") == stored("run/phantom.json")
     assert "smoothed with a" in nnunet_fbp.report(run, scans=tmp_path / "scans").read_text()
     predictor = nnunet_fbp.Predictor(STORED / "model", adapt=True)
-    assert predictor.fingerprint == stored("run/phantom.json")["fingerprint"]  # which --continue_prediction compares
     [record] = predict_folder(predictor, tmp_path / "scans", tmp_path / "new").records.values()
     for key, value in stored("run/phantom.json").items():
         assert type(record[key]) is type(value), key

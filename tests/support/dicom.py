@@ -69,10 +69,10 @@ def write_series(folder, heights_mm, cosines=AXIAL, *, prefix="", offset_hu=0, f
     return folder
 
 
-def write_slices(folder, scan, numbers):
+def write_slices(folder, scan, numbers, **more):
     """Write some slices of an axial image in LPS."""
     for number in numbers:
         pixels = (sitk.GetArrayViewFromImage(scan)[number] + 1024).astype(np.uint16)
         place = list(scan.TransformIndexToPhysicalPoint((0, 0, int(number))))
         tags = {"PixelSpacing": list(scan.GetSpacing()[1::-1]), "ImagePositionPatient": place}
-        write_series(folder, [0], first_instance=int(number), pixels=pixels, SeriesInstanceUID=FRAME, **tags)
+        write_series(folder, [0], first_instance=int(number), pixels=pixels, SeriesInstanceUID=FRAME, **tags | more)

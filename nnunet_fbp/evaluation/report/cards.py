@@ -7,8 +7,8 @@ import numpy as np
 import SimpleITK as sitk
 
 from nnunet_fbp._support.files import Json
-from nnunet_fbp.adaptation.decision import decide
-from nnunet_fbp.adaptation.measuring import measure
+from nnunet_fbp.adaptation.decision import Target
+from nnunet_fbp.adaptation.measuring import measure_scan
 from nnunet_fbp.adaptation.profile import Measurement, Profile
 from nnunet_fbp.evaluation.pictures import colour_of
 from nnunet_fbp.evaluation.report.notes import record_notes
@@ -84,12 +84,15 @@ def make_card(
     adapted = next((record["adaptation"] for record in records if "kernel" in record.get("adaptation", {})), None)
     card.picture = None if scan is None else planes.greys(scan)
     if scan is not None and not (adapted and adapted["kernel"]):
-        card.measurement = measure(scan)
+        card.measurement = measure_scan(scan)
     elif adapted:
         kernel = Kernel.model_validate(adapted["kernel"]) if adapted["kernel"] else NoKernel("the scan shows none")
-        card.measurement = Measurement(kernel, adapted["slice_thickness_mm"], "LPS", adapted["kernel_name"])
+        thickness_mm = adapted["slice_thickness_mm"]
+        card.measurement = Measurement(
+            kernel, adapted.get("slice_spacing_mm", thickness_mm), thickness_mm, "LPS", adapted["kernel_name"]
+        )
     if card.measurement and reference:
-        decision = decide(card.measurement, reference)
+        decision = Target(reference).fit(card.measurement)
         if isinstance(card.measurement.kernel, Kernel):
             card.sigma_mm = decision.fit.fitted.sigma_mm if isinstance(decision.fit, Fit) else 0.0
         if decision.filter and not adapted:

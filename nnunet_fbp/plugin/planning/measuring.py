@@ -13,7 +13,7 @@ from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import Json, digest, files_digest
 from nnunet_fbp._support.memory import keep_freed_memory
 from nnunet_fbp._support.threads import thread_imap
-from nnunet_fbp.adaptation.measuring import measure
+from nnunet_fbp.adaptation.measuring import measure_scan
 from nnunet_fbp.adaptation.profile import Measurement
 from nnunet_fbp.model.dataset import Dataset
 from nnunet_fbp.preprocessing.boxes import shape_of
@@ -62,7 +62,7 @@ def _fingerprint(dataset: Dataset, case: Case) -> CaseFingerprint:
     return CaseFingerprint(
         Grid.of(labels),
         shape_of(nonzero_box(arrays)),
-        {number: measure(channels[number]) for number in dataset.ct_channels},
+        {number: measure_scan(channels[number]) for number in dataset.ct_channels},
         tuple(sample_of(array[mask], dataset) for array in arrays),
     )
 

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from nnunet_fbp.adaptation.steps import Match
 from nnunet_fbp.adaptation.training import Method
 from nnunet_fbp.model.plans import Schedule
 
@@ -15,6 +16,7 @@ class Options(Schedule):
 
     target: str | None = Field(default=None, min_length=1)
     adaptation: Method | None = None
+    match: tuple[Match, ...] = ()
     blur_sigma_mm: float = Field(0.7, gt=0, le=5)
     spacing_mm: _SpacingMm | tuple[_SpacingMm, _SpacingMm, _SpacingMm] | None = None
     patch_size: int = Field(64, ge=16, le=256, multiple_of=16)

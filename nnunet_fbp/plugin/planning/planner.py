@@ -14,8 +14,9 @@ from nnunet_fbp._support.batch import progress
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import Json, validate, write_json
 from nnunet_fbp._support.threads import thread_imap
-from nnunet_fbp.adaptation.measuring import measure, names_profile, profile, stack_of
+from nnunet_fbp.adaptation.measuring import measure_scan, names_profile, profile, stack_of
 from nnunet_fbp.adaptation.profile import Profile
+from nnunet_fbp.adaptation.steps import wanted_values
 from nnunet_fbp.adaptation.training import TrainingAdaptation
 from nnunet_fbp.kernel.filtering import KernelFilter
 from nnunet_fbp.kernel.histogram import quantiles
@@ -132,6 +133,8 @@ class FBPPlanner(ExperimentPlanner):
     def _adaptation(self, training: Profile, target: Path | str | None) -> TrainingAdaptation:
         method = self.options.adaptation or ("fbp" if target else "none")
         adaptation = TrainingAdaptation(method=method, training=training)
+        if self.options.match and method not in ("fbp", "gaussian"):
+            raise FBPError('"match" needs a target, and the adaptation "fbp" or "gaussian".')
         if method == "blur":
             return adaptation.model_copy(update={"blur_sigma_mm": self.options.blur_sigma_mm})
         if method == "common":
@@ -148,9 +151,10 @@ class FBPPlanner(ExperimentPlanner):
             measured = profile(target)
         else:
             cases = self._target_scans(target)
-            results = thread_imap(lambda case: measure(self._read_ct(case)), cases)
+            results = thread_imap(lambda case: measure_scan(self._read_ct(case)), cases)
             measured = Profile.of(list(progress(results, "Measuring target scans", len(cases))))
         print("Target site:", *measured.describe(), sep="\n  ")
+        adaptation = adaptation.model_copy(update={"matched": wanted_values(self.options.match, measured) or None})
         return adaptation.toward(measured) if measured.groups else adaptation
 
     def _configuration(self, spacings: NDArray[np.float64], shapes: NDArray[np.float64], shared: Json) -> Json:
@@ -195,7 +199,7 @@ class FBPPlanner(ExperimentPlanner):
             few = labelled[:: -(-len(labelled) // _SAMPLED_SLICES)]
             for number, kernel_filter in filters.items():
                 stack = stack_of(channels[number])
-                spacing_mm, upright = (*stack.pixel_mm[::-1], stack.thickness_mm), tuple(np.eye(3).flat)
+                spacing_mm, upright = (*stack.pixel_mm[::-1], stack.spacing_mm), tuple(np.eye(3).flat)
                 part = Grid((len(few), *masks.shape[1:]), spacing_mm, (0, 0, 0), upright).image(stack.slices[few])
                 adapted = adaptation.apply(part, kernel_filter, whole=channels[number])
                 samples[number] = sample_of(sitk.GetArrayViewFromImage(adapted)[masks[few] > 0], self.raw)

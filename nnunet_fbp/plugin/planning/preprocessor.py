@@ -60,7 +60,8 @@ class FBPPreprocessor(DefaultPreprocessor):
             # The atlas and the validation need HU, and a cluster often holds no raw scans.
             write_volume(coarse_copy(channels[configuration.ct_channels[0]]), workspace.survey_file(folder, case.name))
             for number, measurement in fingerprints[case].kernels.items():
-                channels[number] = adaptation.apply(channels[number], adaptation.filter_for(measurement))
+                filtered = adaptation.apply(channels[number], adaptation.filter_for(measurement))
+                channels[number] = adaptation.match(filtered, measurement)
             geometry = Geometry.of(channels, configuration)
             data, target = network_input(channels, geometry, configuration), network_labels(labels, geometry)
             found = stock_properties(geometry, configuration) | {"class_locations": class_locations(target, classes)}

@@ -61,6 +61,7 @@ class _PreprocessedScan(InputScan):
 
     data: Preprocessed
     name: str
+    has_voxels = False
 
     def coarse_copy(self, channel: int) -> sitk.Image:
         return self.data.survey_scan(self.name)

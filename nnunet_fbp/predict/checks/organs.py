@@ -4,13 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import SimpleITK as sitk
-from numpy.typing import NDArray
-from scipy import ndimage
 
 from atlas.maps import is_lesion
-from atlas.space import Matrix, affine_of, transformed
+from atlas.space import Matrix, transformed
 from localizer import OrganBox
+from nnunet_fbp._support.files import Json
 from nnunet_fbp.predict.inputs import LoadedModel
 from nnunet_fbp.predict.prior import Reviewed
 from nnunet_fbp.predict.segment import Segmentation
@@ -27,7 +25,6 @@ _VERY_SURE_BOX, _LEAST_BOX_ML = 0.9, 100.0
 _LEAST_FILL, _LEAST_IN_BOX, _BOX_MARGIN_MM = 0.08, 0.5, 15.0
 _MOST_RATIO = 3.0  # to the usual volume, which is 3.5 standard deviations of healthy organs
 _LARGE_STRAY_ML = 100.0  # nearly a kidney
-_LEAST_CUT_SAMPLES = 5
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,11 @@ class OrganResult:
 
 
 def assess_organs(
-    reviewed: Reviewed, segmentation: Segmentation, geometry: Geometry, survey: Survey, model: LoadedModel
+    reviewed: Reviewed,
+    segmentation: Segmentation,
+    geometry: Geometry,
+    measurements: Mapping[str, Json],
+    model: LoadedModel,
 ) -> dict[str, OrganResult]:
     """Return the result of each wanted organ that is in the labels."""
     labels, heads = reviewed.labels, model.configuration.labels.names
@@ -54,8 +55,6 @@ def assess_organs(
     step = max(2, round((labels.size / _MOST_SAMPLES) ** (1 / 3)))
     voxels = np.argwhere(labels[::step, ::step, ::step]) * step
     values, points_mm = labels[*voxels.T], transformed(geometry.upright_grid.affine, voxels[:, ::-1])
-    at_rim = _at_rim(points_mm, survey)
-    on_faces = {value for axis in range(3) for value in np.unique(labels.take([0, -1], axis)).tolist()}
     pairs = [
         np.stack([vote.labels.ravel(), labels[vote.voxels].ravel()]).astype(np.intp) for vote in segmentation.votes
     ]
@@ -69,16 +68,8 @@ def assess_organs(
             probability = float(segmentation.scores.probabilities_at(sample)[heads.index(name)].mean())
             a, b = is_member[voted], is_member[final]
             agreement = (2 * np.count_nonzero(a & b) + 1) / (np.count_nonzero(a) + np.count_nonzero(b) + 1)
-            is_cut = not on_faces.isdisjoint(members) or at_rim[own].sum() >= _LEAST_CUT_SAMPLES
-            results[name] = OrganResult(probability * agreement, bool(is_cut), points_mm[own])
+            results[name] = OrganResult(probability * agreement, measurements[name]["is_cut"], points_mm[own])
     return results
-
-
-def _at_rim(points_mm: Matrix, survey: Survey) -> NDArray[np.bool_]:
-    """Tell which points lie at the edge of the field of view."""
-    rim = ndimage.minimum_filter(sitk.GetArrayViewFromImage(survey.body.seen), (1, 3, 3), mode="nearest") == 0
-    index = np.rint(transformed(np.linalg.inv(affine_of(survey.body.seen)), points_mm))[:, ::-1].astype(int)
-    return np.asarray(rim[*index.clip(0, np.array(rim.shape) - 1).T])
 
 
 def check_quality(

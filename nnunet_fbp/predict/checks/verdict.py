@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from atlas.maps import is_lesion
+from nnunet_fbp._support.files import Json
 from nnunet_fbp.predict.anatomy import is_beyond_trunk, is_in_trunk
 from nnunet_fbp.predict.checks import organs as of_organs
 from nnunet_fbp.predict.checks import scan as of_scan
@@ -17,11 +18,11 @@ from nnunet_fbp.scans.scan import Remarks
 
 @dataclass(frozen=True)
 class Verdict:
-    """The reasons to check a result, and each organ's volume. That is None if the organ cannot be in the scan."""
+    """The reasons to check a result, and the measurements of each organ. One that cannot be in the scan has none."""
 
     reasons: list[str]
     organs: Mapping[str, OrganResult]
-    volumes_ml: dict[str, float | None]
+    measurements: dict[str, Json]
 
     @property
     def word(self) -> str:
@@ -36,10 +37,11 @@ def judge(
     orientation: FoundOrientation | None,
     reviewed: Reviewed,
     organs: Mapping[str, OrganResult],
-    volumes_ml: Mapping[str, float],
+    measurements: dict[str, Json],
     model: LoadedModel,
 ) -> Verdict:
     """Return the verdict from what each stage found."""
+    volumes_ml = {name: cells["volume_ml"] for name, cells in measurements.items()}
     reasons = [*remarks.warnings, *of_organs.check_gaps(remarks.gaps, organs, placement.sure_boxes, survey)]
     if filled := list(of_scan.fill_outside_body(survey)):
         reasons += filled
@@ -48,19 +50,21 @@ def judge(
         reasons.append("nothing that the model knows is in view, as no chest, abdomen or pelvis is recognised")
         if of_scan.has_default_spacing(survey):
             reasons.append("the header's spacing of 1 × 1 × 1 mm may be wrong")
-        real = {name: None if is_in_trunk(name) else ml for name, ml in volumes_ml.items()}
+        real = {name: {} if is_in_trunk(name) else cells for name, cells in measurements.items()}
         return Verdict(reasons, {name: organ for name, organ in organs.items() if real[name]}, real)
     else:
         reasons += _check_scan(survey)
     if orientation and orientation.is_poor:
         reasons.append("the model fits the scan well in no orientation: give its own with --model-orientation")
+    elif orientation and orientation.rival:
+        reasons.append(f"the model's orientation may be {orientation.rival}: give its own with --model-orientation")
     if not any(volumes_ml.values()) and not all(map(is_lesion, volumes_ml)):
         reasons.append("nothing was labelled")
     typical_ml = model.typical_ml if survey.is_usual else {}
     reasons += of_organs.check_boxes(organs, volumes_ml, placement.boxes, survey)
     reasons += of_organs.check_prior(reviewed)
     reasons += of_organs.check_quality(organs, volumes_ml, typical_ml)
-    return Verdict(reasons, organs, dict(volumes_ml))
+    return Verdict(reasons, organs, measurements)
 
 
 def _check_scan(survey: Survey) -> Iterator[str]:

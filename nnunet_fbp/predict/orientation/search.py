@@ -32,12 +32,14 @@ class FoundOrientation:
     """The orientation in which a scan is given to the network, and the evidence for those that came nearest.
 
     It `is_clear` if the evidence speaks for it, and `is_poor` if the organs miss their boxes even so.
+    A `rival` fitted better, but not so clearly as to overrule the scan as stored.
     """
 
     code: str
     evidence: dict[str, float]
     is_clear: bool
     is_poor: bool
+    rival: str | None
 
 
 def orient(
@@ -71,7 +73,10 @@ def _search(prober: Prober, survey: Survey) -> FoundOrientation | None:
     chosen = best if _is_clearly_better(scores[best], scores[stored]) else stored
     is_clear = chosen == best and _is_plausible(scores[best])
     evidence = {code: round(score.evidence, 1) for code, score in scores.items()}
-    return FoundOrientation(chosen, evidence, is_clear, bool(prober.boxes) and not _is_plausible(scores[chosen]))
+    is_poor = bool(prober.boxes) and not _is_plausible(scores[chosen])
+    return FoundOrientation(
+        chosen, evidence, is_clear, is_poor, best if best != chosen and _is_plausible(scores[best]) else None
+    )
 
 
 def _distinct(codes: Iterable[str], prober: Prober) -> list[str]:

@@ -14,7 +14,7 @@ from nnunet_fbp._support.files import Json, digest
 from nnunet_fbp.scans.dicom.headers import Skipped, Slice, is_dicom, read_header, slices_of, text_of
 from nnunet_fbp.scans.dicom.phases import split_phases
 from nnunet_fbp.scans.dicom.stacking import stack_slices
-from nnunet_fbp.scans.scan import KERNEL_NAME_TAG, Scan
+from nnunet_fbp.scans.scan import KERNEL_NAME_TAG, THICKNESS_TAG, Scan
 from nnunet_fbp.scans.volumes import DEFAULT_ENDING
 
 _ENDINGS = ".dcm", ".ima"
@@ -63,6 +63,8 @@ class Series:
         """Stack the slices."""
         scan = stack_slices(self.slices)
         scan.image.SetMetaData(KERNEL_NAME_TAG, self.slices[0].kernel_name)
+        if thickness_mm := self.slices[0].thickness_mm:
+            scan.image.SetMetaData(THICKNESS_TAG, f"{thickness_mm:g}")
         if not self.lost:
             return scan
         warning = f"empty or damaged files lie in its folder ({self.lost}), so slices may be missing"

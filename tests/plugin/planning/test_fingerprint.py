@@ -52,8 +52,8 @@ def test_only_fbpplanners_ct_is_taken_from_nnunet(site, monkeypatch, words, name
 
 
 def test_kernels_are_measured_once_until_a_scan_changes(site, monkeypatch):
-    measured, measure = [], measuring.measure
-    monkeypatch.setattr(measuring, "measure", lambda scan: measured.append(1) or measure(scan))
+    measured, measure = [], measuring.measure_scan
+    monkeypatch.setattr(measuring, "measure_scan", lambda scan: measured.append(1) or measure(scan))
     before = site.plan(prepare=True)[INTENSITIES]["0"]
     assert not measured
     for path in site.raw.glob("imagesTr/*"):

@@ -1,0 +1,1 @@
+"""What a sharp kernel lost below the scanner's floor."""
