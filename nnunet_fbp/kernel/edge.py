@@ -24,6 +24,8 @@ _MOST_TILT, _MOST_BEND_MM = 0.4, 0.5
 _SHARPEST_SHARES = 0.1, 0.5  # of the skin's crossings, and of the lung's, whose sharpest lie on ribs
 _LEAST_CROSSINGS, _LEAST_SHARPEST, _BATCHES = 48, 24, 6
 _SLICE_SCATTER = np.array([0.03, 0.07, 0.12, 0.2])  # One slice may have no edge that runs straight across it.
+_USUAL_SPREAD = 0.2
+SLOPING = np.array([0.03, 0.12, 0.22, 0.3])  # Edges that slope across the slices often look softer by so much.
 _UNKNOWN = 9.0  # an error that gives a value no weight
 
 Four = Annotated[tuple[float, ...], Field(min_length=len(EDGE_FREQUENCIES), max_length=len(EDGE_FREQUENCIES))]
@@ -120,4 +122,7 @@ def _contrast(strips: NDArray[np.float32], share: float, pixel_mm: float, slices
     )
     batches = [np.median(batch, 0) for batch in np.array_split(sharpest, _BATCHES)]
     error = np.sqrt(np.var(batches, 0, ddof=1) / _BATCHES + _SLICE_SCATTER**2 / slices)
-    return Contrast.of(np.median(sharpest, 0), error)
+    # Where the body tapers, as at the neck, even the sharpest slope. They then stand far above the next sharpest.
+    low, high = np.quantile(rank, [max(0.5, 1 - 2.5 * share), 1 - share / 2])
+    taper = max(0, np.log(high / low) - _USUAL_SPREAD)
+    return Contrast.of(np.median(sharpest, 0), np.hypot(error, taper * SLOPING / SLOPING[2]))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy.linalg import block_diag
 
 from nnunet_fbp.kernel.aliasing import aliasing
-from nnunet_fbp.kernel.edge import EDGE_FREQUENCIES
+from nnunet_fbp.kernel.edge import EDGE_FREQUENCIES, SLOPING
 from nnunet_fbp.kernel.measure import Kernel
 from nnunet_fbp.kernel.spectrum import FREQUENCIES, Spectrum
 
@@ -23,8 +23,7 @@ Curve = NDArray[np.float64]
 _ANY_LEVEL = 3.0
 _BLUNTNESS, _MIDDLE = 0.05, 3
 _WINDOW_LOSS = 1.05  # A patch's window blurs the spectra, and so flattens their ratio.
-# Edges that slope across the slices look softer by about so much. The skin's thickness and ribs do the rest.
-_SLOPING = np.array([0.03, 0.12, 0.22, 0.3])
+# Besides their slope, the skin's thickness and the ribs change edges.
 _EDGE_SCATTER = {"skin": np.array([0.02, 0.05, 0.08, 0.12]), "lung": np.array([0.04, 0.08, 0.12, 0.16])}
 # Pairs of a share of the usual scatter and its probability. Air hardly changes on one scanner, but too few views
 # spoil it on some. Clothes or breathing now and then spoil an edge.
@@ -32,8 +31,8 @@ _AIR = (0.12, 0.3), (0.4, 0.3), (1.0, 0.3), (2.5, 0.1)
 _SPOILED_EDGE = 2.5, 0.1
 _ONE_ACQUISITION = 0.15, 0.1  # The anatomy and the noise are then the same on both sides.
 # The odds that the source, or the target, was denoised more than the other: if its noise is soft, and if it is sharp.
-_DENOISED_ODDS = (0.3, 0.05), (0.05, 0.003)
-_DENOISER_MM2 = 0.3, 0.3  # the mean and the spread of the variance of the blur that a denoiser gives to noise
+_DENOISED_ODDS = (0.3, 0.05), (0.05, 0.01)
+_DENOISER_MM2 = 0.4, 0.45  # the mean and the spread of the variance of the blur that a denoiser gives to noise
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ def readings_of(source: Kernel, target: Kernel) -> list[Reading]:
     for name in sorted(source.edges.keys() & target.edges.keys()):
         first, second = source.edges[name], target.edges[name]
         error = _smooth(f, np.hypot(first.error, second.error), 0.15, own_share=0.2)
-        scatter = _smooth(f, _EDGE_SCATTER[name], 0.15, own_share=0.05) + _along(_SLOPING)
+        scatter = _smooth(f, _EDGE_SCATTER[name], 0.15, own_share=0.05) + _along(SLOPING)
         readings.append(Reading(name, f, np.subtract(second.log_contrast, first.log_contrast), error, scatter, False))
     return readings
 
@@ -89,11 +88,11 @@ def scenarios(readings: list[Reading], source: Kernel, target: Kernel) -> Iterat
     own = (_smooth(r.frequency, 0.06 * shape, 0.2) for r, shape in zip(readings, blurs, strict=True))
     denoising = _along(_DENOISER_MM2[1] * blur) + block_diag(*own)
     # Thick slices and a sloping body soften both kinds of edge.
-    sloping = _along(np.concatenate([0 * r.frequency if r.is_noise else 0.5 * _SLOPING for r in readings]))
-    sides = (
-        (_denoised_odds(source, *_DENOISED_ODDS[0]), 1.0),
-        (_denoised_odds(target, *_DENOISED_ODDS[1]), -_room_for_denoising(target)),
-    )
+    sloping = _along(np.concatenate([0 * r.frequency if r.is_noise else 0.5 * SLOPING for r in readings]))
+    room = _room_for_denoising(target)
+    # Unless its own edges give it away, a soft target is seldom a sharp kernel that was denoised.
+    odds = _denoised_odds(target if room > 0.8 else source, *_DENOISED_ODDS[1])
+    sides = (_denoised_odds(source, *_DENOISED_ODDS[0]), 1.0), (odds, -room)
     for blocks, share, chance in _covariances(readings):
         covariance = level + share**2 * sloping + block_diag(*blocks)
         yield Scenario(np.log(chance), 0 * blur, covariance)
@@ -125,9 +124,9 @@ def _room_for_denoising(kernel: Kernel) -> float:
     At 0.4 cycles/mm they are so by -0.5 to 0.5 in plain scans, and by about 1 after a strong denoiser.
     """
     if not (kernel.spectrum and len(noise := kernel.spectrum.log_amplitude) > 6 and (kernel.skin or kernel.lung)):
-        return 0.35
+        return 0.25
     excess = np.mean([own.log_contrast[-1] for own in kernel.edges.values()]) - noise[6] + noise[1]
-    return float(np.interp(excess + 0.5 * np.log(FREQUENCIES[6] / FREQUENCIES[1]), [0, 1], [0.25, 1]))
+    return float(np.interp(excess + 0.5 * np.log(FREQUENCIES[6] / FREQUENCIES[1]), [0, 1], [0.18, 1]))
 
 
 def _noise_reading(name: str, a: Spectrum, b: Spectrum, source: Kernel, target: Kernel) -> Reading:

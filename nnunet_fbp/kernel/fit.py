@@ -7,13 +7,14 @@ import numpy as np
 
 from nnunet_fbp._support.files import Json
 from nnunet_fbp.kernel.edge import EDGE_FREQUENCIES, Contrast
-from nnunet_fbp.kernel.evidence import Curve, readings_of, scenarios
+from nnunet_fbp.kernel.evidence import Curve, readings_of
 from nnunet_fbp.kernel.filtering import FILTER_FREQUENCIES, KernelFilter, gaussian_log_gain
 from nnunet_fbp.kernel.measure import Kernel
-from nnunet_fbp.kernel.posterior import infer
+from nnunet_fbp.kernel.posterior import Posterior, infer
 from nnunet_fbp.kernel.spectrum import FREQUENCIES, Spectrum
 
 _LEAST_SIGMA_MM = 0.15  # A weaker blur changes a body by a few HU.
+_LEAST_DENOISED_MM = 0.48  # A denoiser also steepens edges, by up to this much.
 _MOST_RISK, _LITTLE_RISK = 0.05, 0.003  # that the filter takes a scan further from its target
 _STRENGTHS = 1.0, 0.8, 0.6, 0.4
 _GAUSSIAN_WITHIN = 0.005  # RMS difference in gain
@@ -57,32 +58,34 @@ def fit_filter(source: Kernel, target: Kernel, *, gaussian: bool = False) -> Fit
     """Return the filter from `source` to `target`, or None if they were measured in no common way."""
     if not (readings := readings_of(source, target)):
         return None
-    posterior = infer(readings, list(scenarios(readings, source, target)))
+    posterior, edges = infer(readings, source, target), [reading for reading in readings if not reading.is_noise]
     log_gain = posterior.weights @ posterior.log_gains
-    sign = 1 if log_gain @ _BODY_WEIGHT < 0 else -1
-    has_edges, has_noise = (any(reading.is_noise == kind for reading in readings) for kind in (False, True))
-    # Both directions are judged as smoothings, which do not magnify what is unsure at the highest frequencies.
-    gains, fitted = np.exp(np.minimum(sign * posterior.log_gains, 1)), np.minimum(sign * log_gain, 0)
-
-    is_denoised = posterior.denoised > 0.5
-    # Sharpening needs edges to prove it, and would bring back what a denoiser took away.
-    most_risk = (
-        _MOST_RISK if sign > 0 and not is_denoised else _LITTLE_RISK * (sign > 0 or (has_edges and not is_denoised))
-    )
-
-    def is_safe(strength: float) -> bool:
-        is_harmed = ((gains - np.exp(strength * fitted)) ** 2 - (gains - 1) ** 2) @ _BODY_WEIGHT >= 0
-        return bool(posterior.weights @ is_harmed < most_risk)
-
-    strength = next(filter(is_safe, _STRENGTHS), None)
+    sign, is_denoised = 1 if log_gain @ _BODY_WEIGHT < 0 else -1, posterior.denoised > 0.5
+    fitted = np.minimum(sign * log_gain, 0)
+    if sign > 0:
+        tests = [(posterior, _LITTLE_RISK if is_denoised else _MOST_RISK)]
+    else:  # Sharpening must be proven by edges alone too, and would bring back what a denoiser took away.
+        tests = [(posterior, _LITTLE_RISK * (bool(edges) and not is_denoised))]
+        tests += [(infer(edges, source, target), _MOST_RISK)] if edges else []
+    safe = (s for s in _STRENGTHS if all(_risk(own, sign, s * fitted) < most for own, most in tests))
+    strength = next(safe, None)
     smoothing = simplest(np.exp((strength or 1) * fitted), gaussian)
     flags = {
-        "only edges show the kernel, so the fit is coarse": not has_noise,
+        "only edges show the kernel, so the fit is coarse": len(edges) == len(readings),
         "the noise and the edges disagree, as after denoising, so the edges decide": posterior.denoised > 0.9,
-        "its noise is the smoother, but only edges could prove that its kernel is": sign < 0 and not has_edges,
+        "its noise is the smoother, but only edges could prove that its kernel is": sign < 0 and not edges,
     }
-    tolerance_mm = _LEAST_SIGMA_MM if strength else max(_LEAST_SIGMA_MM, smoothing.sigma_mm)
+    tolerance_mm = max(_LEAST_DENOISED_MM if is_denoised else _LEAST_SIGMA_MM, 0 if strength else smoothing.sigma_mm)
     return Fit(smoothing if sign > 0 else smoothing.inverse(), tolerance_mm, tuple(filter(flags.get, flags)))
+
+
+def _risk(posterior: Posterior, sign: int, log_gain: Curve) -> float:
+    """Return the probability that a filter takes a body further from its target.
+
+    Both directions are judged as smoothings, which do not magnify what is unsure at the highest frequencies.
+    """
+    gains = np.exp(np.minimum(sign * posterior.log_gains, 1))
+    return float(posterior.weights @ (((gains - np.exp(log_gain)) ** 2 - (gains - 1) ** 2) @ _BODY_WEIGHT >= 0))
 
 
 def filtered(kernel: Kernel, kernel_filter: KernelFilter) -> Kernel:

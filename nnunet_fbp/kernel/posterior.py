@@ -6,8 +6,9 @@ from itertools import product
 
 import numpy as np
 
-from nnunet_fbp.kernel.evidence import Curve, Reading, Scenario
+from nnunet_fbp.kernel.evidence import Curve, Reading, scenarios
 from nnunet_fbp.kernel.filtering import FILTER_FREQUENCIES
+from nnunet_fbp.kernel.measure import Kernel
 
 _SIGMAS_MM = np.geomspace(0.12, 2.0, 13)
 _SAME_KERNEL = 0.2  # the probability, before any evidence
@@ -25,9 +26,9 @@ class Posterior:
     denoised: float  # the probability that the noise does not show the kernel
 
 
-def infer(readings: list[Reading], cases: list[Scenario]) -> Posterior:
+def infer(readings: list[Reading], source: Kernel, target: Kernel) -> Posterior:
     """Weigh every curve under every scenario. Its bends are Gaussian, and so are integrated out in closed form."""
-    curves, bends, log_prior = _candidates()
+    (curves, bends, log_prior), cases = _candidates(), list(scenarios(readings, source, target))
     at = np.abs(np.concatenate([r.frequency for r in readings])[:, None] - FILTER_FREQUENCIES).argmin(1)
     observed = np.concatenate([r.log_gain for r in readings])
     log_weights, sizes = [], []
