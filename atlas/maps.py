@@ -4,6 +4,7 @@ import io
 import re
 import zipfile
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -80,6 +81,23 @@ class Atlas:
     def steady(self) -> tuple[Organ, ...]:
         """The organs that may be limited. Atlases of version 0.1 also hold maps of labels that may not."""
         return tuple(o for o, own in zip(self.organs, self.maps, strict=True) if is_steady(o.name, own, self.scans))
+
+    def renamed(self, labels: Mapping[str, tuple[str, int]], others: Mapping[str, int]) -> "Atlas":
+        """Return the atlas of only some `labels`, each under a new name and value, with no limit on the `others`."""
+        kept = [number for number, organ in enumerate(self.organs) if organ.name in labels]
+        values = {organ.value: labels[organ.name][1] for organ in self.organs if organ.name in labels}
+        organs = tuple(
+            organ.model_copy(
+                update={
+                    "name": labels[organ.name][0],
+                    "value": values[organ.value],
+                    "partner": values.get(organ.partner or 0),
+                }
+            )
+            for organ in (self.organs[number] for number in kept)
+        )
+        unlimited = dict(labels[name] for name in self.unlimited if name in labels) | dict(others)
+        return Atlas(self.template, organs, self.maps[kept], unlimited, self.scans)
 
     def look_up(self, number: int, points_mm: Matrix) -> NDArray[np.uint8]:
         """Return an organ's map at points. Its end slices go on for ever, as nothing is known beyond them."""

@@ -59,6 +59,11 @@ class Review:
             totals[name] += volume_ml
         return totals
 
+    def joined(self, other: "Review") -> "Review":
+        """Return this review with one of other labels."""
+        removed, marks = self.removed + other.removed, self.marks | other.marks
+        return Review(removed, self.relabelled_ml | other.relabelled_ml, marks, self.skip_reason or other.skip_reason)
+
 
 class Reviewer:
     """One pass over a label map, which it changes in place. `look_up` gives a value's plausibility and frequency."""
@@ -169,7 +174,7 @@ class Reviewer:
 
     def _is_one_missing(self, organ: Organ) -> bool:
         """Tell whether one of two partners is whole and in its place, while the other's place is nearly empty."""
-        if organ.partner not in self._organs:
+        if organ.partner is None or organ.partner not in self._organs:
             return False
         homes = [[p for p in self._pieces[v][:3] if not self._is_displaced(p)] for v in (organ.value, organ.partner)]
         (least, _), (most, is_cut) = sorted((sum(map(self._size, own)), any(map(self._ends, own))) for own in homes)

@@ -85,8 +85,13 @@ def boxes_of_labels(labels: sitk.Image, organs: Mapping[str, tuple[int, ...]]) -
 
 def read_boxes(path: Path) -> dict[str, OrganBox]:
     """Read a box file: {"liver": {"min_mm": [x, y, z], "max_mm": [x, y, z]}, ...}."""
+    return {name: box for name, box in read_annotation(path).items() if box}
+
+
+def read_annotation(path: Path) -> dict[str, OrganBox | None]:
+    """Read a box file, with None for each organ that it gives as null, as no one looked for it."""
     try:
-        return TypeAdapter(dict[str, OrganBox]).validate_python(json.loads(path.read_bytes()))
+        return TypeAdapter(dict[str, OrganBox | None]).validate_python(json.loads(path.read_bytes()))
     except ValidationError as error:
         faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:5])
         raise LocalizerError(f"{path}: {'; '.join(faults)}") from None

@@ -16,6 +16,7 @@ class Design(BaseModel):
         stride: The backbone's, in voxels.
         width: A factor on the channels of every layer, up to `most_channels`.
         collapse: How a branch reduces the two other axes: by unpadded convolutions, or by their maximum.
+        least_width_mm: A body that is narrower is magnified to this width, so that a child looks like an adult.
         shared: Whether the three branches have one backbone.
     """
 
@@ -29,6 +30,7 @@ class Design(BaseModel):
     most_channels: int = Field(64, ge=1, le=1024)
     collapse: Literal["convolution", "maximum"] = "maximum"
     shared: bool = True
+    least_width_mm: PositiveFloat | None = 230.0
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
@@ -47,6 +49,7 @@ class Design(BaseModel):
             width=1,
             most_channels=1024,
             collapse="convolution",
+            least_width_mm=None,
         )
 
     @property

@@ -17,6 +17,7 @@ Floats = NDArray[np.float32]
 AIR_HU = -1000.0
 _HIGHEST_HU = 1600.0
 _BODY_HU = -300
+_MOST_ZOOM = 2.5
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,16 @@ class View:
     @classmethod
     def of(cls, scan: sitk.Image, design: Design) -> Self:
         """Average a scan of any orientation and spacing down to the design's voxels."""
-        low, high = OrganBox.of_voxels(scan, (0, 0, 0), scan.GetSize()).corners_mm[:, ::-1]
-        wanted_mm = np.array(design.field_mm or high - low) / design.shape_zyx
+        corners_mm = OrganBox.of_voxels(scan, (0, 0, 0), scan.GetSize()).corners_mm[:, ::-1]
+        wanted_mm = np.array(design.field_mm or corners_mm[1] - corners_mm[0]) / design.shape_zyx
+        view = cls._sampled(scan, corners_mm, wanted_mm)
+        if design.field_mm and design.least_width_mm and 0 < (width_mm := view.width_mm()) < design.least_width_mm:
+            return cls._sampled(scan, corners_mm, wanted_mm / min(design.least_width_mm / width_mm, _MOST_ZOOM))
+        return view
+
+    @classmethod
+    def _sampled(cls, scan: sitk.Image, corners_mm: NDArray[np.float64], wanted_mm: NDArray[np.float64]) -> Self:
+        low, high = corners_mm
         shape = np.maximum(1, np.rint((high - low) / wanted_mm)).astype(int)
         spacing = (high - low) / shape
         factors = np.clip(spacing.min() // scan.GetSpacing(), 1, scan.GetSize()).astype(int)
@@ -40,6 +49,11 @@ class View:
             sitk.BinShrink(scan, factors.tolist()), *grid, np.eye(3).ravel(), AIR_HU, sitk.sitkFloat32
         )
         return cls(sitk.GetArrayFromImage(image).clip(AIR_HU, _HIGHEST_HU), low, spacing)
+
+    def width_mm(self) -> float:
+        """Return the diameter of a circle as large as the body's wide slices, lungs included."""
+        areas = [ndimage.binary_fill_holes(plane > _BODY_HU).sum() for plane in self.hu[::4]]
+        return float(2 * np.sqrt(np.quantile(areas, 0.8) * self.spacing_mm[1:].prod() / np.pi))
 
     def to_voxels(self, box: OrganBox) -> NDArray[np.float64]:
         """Return a box's corners in voxels, where voxel i spans i to i + 1."""
@@ -76,7 +90,7 @@ def channels(hu: Floats, design: Design) -> Floats:
     density = np.exp(-np.minimum(np.square((hu - 100) / 150), 30))  # Denormal numbers would be slow.
     match design.edges:
         case "sobel":
-            edges = ndimage.generic_gradient_magnitude(density, ndimage.sobel) / 10
+            edges = _sobel(density) / 10
         case "log":
             edges = np.abs(ndimage.gaussian_laplace(density, 1)) * 2
         case "canny":
@@ -84,3 +98,15 @@ def channels(hu: Floats, design: Design) -> Floats:
                 sitk.CannyEdgeDetection(sitk.GetImageFromArray(density), 0.03, 0.08, [1.0] * 3)
             )
     return np.stack([intensity, density, np.minimum(edges, 1)])
+
+
+def _sobel(values: Floats) -> Floats:
+    """Return the size of Sobel's gradient. Whole planes at a time are four times as fast as SciPy's lines."""
+    padded, total = np.pad(values, 1, "edge"), np.zeros_like(values)
+    for axis in range(3):
+        slope = np.moveaxis(padded, axis, 0)
+        slope = slope[2:] - slope[:-2]
+        slope = slope[:, 2:] + slope[:, :-2] + 2 * slope[:, 1:-1]
+        slope = slope[..., 2:] + slope[..., :-2] + 2 * slope[..., 1:-1]
+        total += np.moveaxis(slope * slope, 0, axis)
+    return np.sqrt(total)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from localizer.network import TripleBranch
 
 SHIPPED = Path(__file__).parent / "shipped" / "organs.safetensors"
-_FORMAT, _VERSION = "nnunet-fbp-localizer", 1
+_FORMAT, _VERSION = "nnunet-fbp-localizer", 2
 
 Run = Callable[[Floats], Floats]
 
@@ -46,9 +46,10 @@ class Localizer:
         try:
             weights = safetensors.numpy.load(content)
             header = json.loads(weights.pop("header").tobytes())
-            if (header["format"], header["version"]) != (_FORMAT, _VERSION):
+            if header["format"] != _FORMAT or header["version"] not in (1, _VERSION):
                 raise ValueError(f"its format is {header['format']} version {header['version']}")
-            return cls(Design.model_validate(header["design"]), tuple(header["organs"]), weights)
+            design = Design.model_validate({"least_width_mm": None} | header["design"])  # Version 1 magnified nothing.
+            return cls(design, tuple(header["organs"]), weights)
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise LocalizerError(f"{source} is not a localizer that this version reads: {error}") from None
 

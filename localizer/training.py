@@ -12,9 +12,10 @@ import SimpleITK as sitk
 import torch
 from numpy.typing import NDArray
 from torch.nn.functional import binary_cross_entropy_with_logits
-from tqdm import trange
+from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
 
-from localizer.augmentation import Augmentation, Sample, draw_sample
+from localizer.augmentation import Augmentation, draw_sample
 from localizer.boxes import LocalizerError, OrganBox
 from localizer.design import Design
 from localizer.inputs import View, channels
@@ -30,20 +31,21 @@ _FREEZE_NORM_AFTER = 0.7
 
 @dataclass(frozen=True)
 class Example:
-    """A scan, averaged down, with its true boxes."""
+    """A scan, averaged down, with its true boxes. An organ without one is out of view, unless it is `unknown`."""
 
     view: View
     boxes: Mapping[str, OrganBox]
+    unknown: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, scan: sitk.Image, boxes: Mapping[str, OrganBox], design: Design) -> Self:
+    def of(cls, scan: sitk.Image, annotation: Mapping[str, OrganBox | None], design: Design) -> Self:
         """Keep what training needs of a scan."""
-        view = View.of(scan, design)
+        view, boxes = View.of(scan, design), {name: box for name, box in annotation.items() if box}
         for name, box in boxes.items():
             low, high = view.to_voxels(box)
             if (high <= 0).any() or (low >= view.hu.shape).any():
                 raise LocalizerError(f"the box of {name} lies outside the scan. Boxes are in LPS millimetres.")
-        return cls(view, boxes)
+        return cls(view, boxes, frozenset(annotation) - boxes.keys())
 
     def corners(self, organs: Sequence[str]) -> NDArray[np.float64]:
         """Return the boxes in voxels, with an empty one for each organ that has none."""
@@ -59,6 +61,25 @@ class Recipe:
     learning_rate: float = 2e-3
     augmentation: Augmentation = "strong"
     seed: int = 0
+
+
+@dataclass(frozen=True)
+class _Batches(Dataset[list[torch.Tensor]]):
+    """Each step's inputs, true corners, and whether each organ counts. They depend on the step's number alone."""
+
+    examples: Sequence[Example]
+    organs: Sequence[str]
+    design: Design
+    recipe: Recipe
+
+    def __getitem__(self, step: int) -> list[torch.Tensor]:
+        rng, rows = np.random.default_rng([self.recipe.seed, step]), []
+        for number in rng.integers(len(self.examples), size=self.recipe.batch_size):
+            example = self.examples[number]
+            sample = draw_sample(example.view, example.corners(self.organs), self.design, self.recipe.augmentation, rng)
+            is_known = [organ not in example.unknown for organ in self.organs]
+            rows.append((channels(sample.hu, self.design), sample.corners, sample.counts & is_known))
+        return [torch.from_numpy(np.stack(column)).float() for column in zip(*rows, strict=True)]
 
 
 def mean_iou(localizer: Localizer, examples: Iterable[Example]) -> float:
@@ -80,8 +101,12 @@ def train(
     checkpoint: Path | None = None,
     device: str = "cpu",
     bf16: bool = False,
+    loaders: int = 0,
 ) -> Localizer:
-    """Return a trained localizer, going on from `checkpoint` if that exists. Validation only reports."""
+    """Return a trained localizer, going on from `checkpoint` if that exists. Validation only reports.
+
+    `loaders` processes draw the samples, which does not change them.
+    """
     organs = tuple(sorted({name for example in examples for name in example.boxes}))
     if not organs:
         raise LocalizerError("The training scans have no boxes.")
@@ -100,19 +125,18 @@ def train(
         first = state["step"]
         log.info("Resuming at step %d.", first)
 
-    for step in trange(
-        first, recipe.steps, initial=first, total=recipe.steps, desc="Training", unit="step", mininterval=1
-    ):
-        share, rng = (step + 1) / (recipe.steps + 1), np.random.default_rng([recipe.seed, step])
+    batches = DataLoader(
+        _Batches(examples, organs, design, recipe), None, sampler=range(first, recipe.steps), num_workers=loaders
+    )
+    shown = tqdm(batches, "Training", recipe.steps, initial=first, unit="step", mininterval=1)
+    for step, drawn in enumerate(shown, first):
+        share, (batch, true_corners, counts) = (step + 1) / (recipe.steps + 1), (part.to(device) for part in drawn)
         optimizer.param_groups[0]["lr"] = recipe.learning_rate * min(share / _WARM_UP, 1, 1.5 * (1 - share))
         network.train(share < _FREEZE_NORM_AFTER)
-        chosen = rng.integers(len(examples), size=recipe.batch_size)
-        samples = [draw_sample(examples[i].view, corners[i], design, recipe.augmentation, rng) for i in chosen]
-        batch = torch.from_numpy(np.stack([channels(sample.hu, design) for sample in samples])).to(device)
         with torch.autocast(batch.device.type, torch.bfloat16, enabled=bf16):
             maps = network.maps(batch.contiguous(memory_format=torch.channels_last_3d))
         optimizer.zero_grad()
-        _loss([logits.float() for logits in maps], samples).backward()
+        _loss([logits.float() for logits in maps], true_corners, counts, design.shape_zyx).backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1)
         optimizer.step()
         if (step + 1) % _CHECK_EVERY == 0 or step + 1 == recipe.steps:
@@ -137,15 +161,13 @@ def _finished(network: TripleBranch, design: Design, organs: tuple[str, ...]) ->
     return Localizer(design, organs, weights)
 
 
-def _loss(maps: list[torch.Tensor], samples: Sequence[Sample]) -> torch.Tensor:
+def _loss(maps: list[torch.Tensor], corners: torch.Tensor, counts: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Return the cross-entropy of the curves against the share of each slice that is in the box.
 
     A maximum passes the gradient to one cell only. So where cells remain, each also learns whether it is
     in the box, which teaches far more in a step.
     """
-    device, shape = maps[0].device, samples[0].hu.shape
-    corners = torch.from_numpy(np.stack([sample.corners for sample in samples])).to(device, torch.float32)
-    counts = torch.from_numpy(np.stack([sample.counts for sample in samples])).to(device, torch.float32)
+    device = maps[0].device
 
     def coverage(axis: int, cells: int) -> torch.Tensor:
         low, high = (corners[:, :, end, axis, None] * cells / shape[axis] for end in (0, 1))

@@ -1,109 +1,112 @@
-"""Make the models that the benchmark and the studies run on. None has seen `example`, `pairs/ge` or the first fold.
+"""Make the models that the benchmarks and the studies run on. Those that are trained take a GPU.
 
-study: a U-Net at the paper's scale, 1.5 mm and 64³, whose weights are kept in this repository's history.
-stock: what nnU-Net's own planner makes of the starter's scans, trained briefly and exported as a plain nnU-Net model.
-large: the stock network, trained on with 128³ patches at 1.5 mm, which are common in published models.
-many: the large model with 118 classes, for measuring memory.
+released: the starter of the last release. study: a U-Net at the paper's scale, 1.5 mm and 64³. Both are in git.
+stock: nnU-Net's usual network, with 128³ patches at 1.5 mm. It has not seen `example`, `pairs/ge`, or three patients
+of the cohort. Run build_starter.py's `mend` first.
+stand_ins: TotalSegmentator's folders, with narrow networks that learnt its classes from `example` alone.
+real_size: the same within networks as wide as its own, which give the same output and take as long as its own.
 """
 
-import shutil
 import subprocess
 from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+import SimpleITK as sitk
 import torch
-from build_starter import COPIES, OPTIONS, training_cases
-from common import DATASET, LABELS, parser, run_parts, torso_folds, train
-from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
+from build_starter import FINE, copies, training_cases
+from common import LABELS, parser, run_parts, torso_folds
+from training import Weights, prepared, random_weights, save_model, stock_plans, trained, weights_of
 
-from nnunet_fbp._support.files import Json, read_json, write_bytes, write_json
-from nnunet_fbp.model.checkpoint import read_checkpoint
+from nnunet_fbp._support.files import read_json, write_bytes
 from nnunet_fbp.model.folder import CHECKPOINT
-from nnunet_fbp.simulation.sites import Workspace
+from nnunet_fbp.model.parts import KNOWN
+from nnunet_fbp.scans.grid import Grid
 
-CLASSES = 118
 ROOT = Path(__file__).parents[1]
-
-Weights = dict[str, torch.Tensor]
-
-
-def study(args: Namespace) -> None:
-    folder = "nnunet_fbp/starter"
-    added = ["git", "log", "--diff-filter=A", "--format=%H", "--", f"{folder}/plans.json"]
-    commit = subprocess.check_output(added, cwd=ROOT, text=True).split()[-1]
-    for name in ("plans.json", "dataset.json", f"fold_0/{CHECKPOINT}"):
-        content = subprocess.check_output(["git", "show", f"{commit}:{folder}/{name}"], cwd=ROOT)
-        write_bytes(content, args.work / "models/study" / name)
-
-
-def save_model(folder: Path, plans: Json, dataset: Json, weights: Weights) -> None:
-    write_json(plans, folder / "plans.json")
-    write_json(dataset, folder / "dataset.json")
-    (folder / "fold_0").mkdir(exist_ok=True)
-    content = {
-        "network_weights": weights,
-        "init_args": {"configuration": "3d_fullres"},
-        "trainer_name": "nnUNetTrainer",
-    }
-    torch.save(content | {"inference_allowed_mirroring_axes": None}, folder / "fold_0" / CHECKPOINT)
+COMMITS = {"released": "48c48c3", "study": "030aff3^"}
+WIDE, NARROW = (32, 64, 128, 256, 320, 320), (12, 24, 48, 64, 64, 64)
+UNSEEN_BY_STOCK = "cohort_crlm1004", "cohort_lidc0001", "cohort_flt001"
+TOTAL = read_json(KNOWN / "totalsegmentator.json")
+# The folder, the spacing, the patch and the stages of each of TotalSegmentator's networks
+TASKS = [
+    ("Dataset291_TotalSegmentator_part1_organs_1559subj", 1.5, (128, 128, 128), 6),
+    ("Dataset292_TotalSegmentator_part2_vertebrae_1532subj", 1.5, (128, 128, 128), 6),
+    ("Dataset293_TotalSegmentator_part3_cardiac_1559subj", 1.5, (128, 128, 128), 6),
+    ("Dataset294_TotalSegmentator_part4_muscles_1559subj", 1.5, (128, 128, 128), 6),
+    ("Dataset295_TotalSegmentator_part5_ribs_1559subj", 1.5, (128, 128, 128), 6),
+    ("Dataset297_TotalSegmentator_total_3mm_1559subj", 3.0, (112, 112, 128), 5),
+]
+ENTRIES = [*TOTAL["parts"], TOTAL["coarse"][0]]
 
 
-def read_model(folder: Path) -> tuple[Json, Json, Weights]:
-    weights = read_checkpoint(folder / "fold_0" / CHECKPOINT)["network_weights"]
-    return read_json(folder / "plans.json"), read_json(folder / "dataset.json"), weights
-
-
-def train_plain(
-    args: Namespace, name: str, spacing_mm: float, options: Json, start: Callable[[Workspace], tuple[Json, Weights]]
-) -> None:
-    """nnU-Net's own trainer would take days on a CPU, so FBPTrainer trains the plans and weights that `start` gives."""
-    workspace = Workspace(args.work / name)
-    base, model = (workspace.folder / "untrained").resolve(), workspace.model(DATASET, "FBPPlans")
-    if not (model / "plans.json").exists():
-        torsos = [case for fold in torso_folds(args.data)[1:3] for case in fold]
-        cases = training_cases(args.data, torsos, [stem for stem in COPIES if stem != "example/ct"], spacing_mm)
-        raw = workspace.write_dataset(DATASET, cases, LABELS, OPTIONS | options | {"base_model": str(base)})
-        dataset = read_json(raw / "dataset.json") | {"overwrite_image_reader_writer": "SimpleITKIOWithReorient"}
-        write_json(dataset, raw / "dataset.json")
-        plans, weights = start(workspace)
-        save_model(base, plans, dataset, weights)
-        workspace.run("nnUNetv2_plan_and_preprocess", "-d", 1, "-pl", "FBPPlanner", "-npfp", 1)
-    train(workspace, model, "-pretrained_weights", base / "fold_0" / CHECKPOINT)
-    shutil.rmtree(args.work / "models" / name, ignore_errors=True)
-    workspace.run("nnunet-fbp", "export", "-m", model, "-o", args.work / "models" / name)
+def from_history(args: Namespace) -> None:
+    for model, commit in COMMITS.items():
+        for name in ("plans.json", "dataset.json", f"fold_0/{CHECKPOINT}"):
+            content = subprocess.check_output(["git", "show", f"{commit}:nnunet_fbp/starter/{name}"], cwd=ROOT)
+            write_bytes(content, args.work / "models" / model / name)
 
 
 def stock(args: Namespace) -> None:
-    def start(workspace: Workspace) -> tuple[Json, Weights]:
-        planning = "-gpu_memory_target", args.gpu_memory_gb, "-overwrite_target_spacing", 3, 3, 3
-        workspace.run("nnUNetv2_plan_and_preprocess", "-d", 1, "--no_pp", "-npfp", 1, *planning)
-        plans = read_json(workspace.folder / "preprocessed" / DATASET / "nnUNetPlans.json")
-        network = get_network_from_plans(*plans["configurations"]["3d_fullres"]["architecture"].values(), 1, 9)
-        return plans, network.state_dict()
-
-    train_plain(args, "stock", 3, {"epochs": 7, "steps_per_epoch": 50, "learning_rate": 6e-3}, start)
-
-
-def large(args: Namespace) -> None:
-    plans, _, weights = read_model(args.work / "models/stock")
-    plans["configurations"]["3d_fullres"] |= {"patch_size": [128] * 3, "spacing": [1.5] * 3}
-    options = {"epochs": 5, "steps_per_epoch": 19, "learning_rate": 3e-3, "augmentation": "standard"}
-    train_plain(args, "large", 1.5, options, lambda _: (plans, weights))
+    plans, torsos = stock_plans(1.5, (128,) * 3, WIDE, (-1000, 300)), torso_folds(args.data)[2]
+    base = save_model(args.work / "stock/untrained", plans, LABELS)
+    given = args.data, torsos, FINE[:-1], args.work / "labels", 1.5
+    workspace = prepared(args.work / "stock", lambda: training_cases(*given), {"base_model": str(base)})
+    schedule = {"epochs": 20, "minutes": args.minutes, "learning_rate": 4e-3}
+    model = trained(workspace, "Stock", schedule, copies=lambda case: copies(case) * (case not in UNSEEN_BY_STOCK))
+    save_model(args.work / "models/stock", plans, LABELS, weights_of(model))
 
 
-def many(args: Namespace) -> None:
-    """Each organ's head is copied with noise, so that the copies compete."""
-    plans, dataset, weights = read_model(args.work / "models/large")
-    heads = torch.tensor([0, *(i % len(LABELS) + 1 for i in range(CLASSES - 1))])
-    torch.manual_seed(0)
-    for key in [key for key in weights if ".seg_layers." in key]:
-        weights[key] = weights[key][heads] * (1 + 0.1 * torch.randn_like(weights[key][heads]))
-    labels = {"background": 0} | {f"class {value}": value for value in range(1, CLASSES)}
-    save_model(args.work / "models/many", plans, dataset | {"labels": labels}, weights)
+def classes_of(number: int) -> dict[str, int]:
+    names = {value: name for name, value in TOTAL["labels"].items()}
+    return {names[value]: own for own, value in enumerate(ENTRIES[number]["values"], 1)}
+
+
+def save_part(root: Path, number: int, features: tuple[int, ...], weights: Weights | None) -> None:
+    (name, spacing_mm, patch, stages), run = TASKS[number], ENTRIES[number]["model"].split("/")[1]
+    plans = stock_plans(spacing_mm, patch, features[:stages], (-1000, 1000))
+    save_model(root / name / run, plans, classes_of(number), weights, run.split("__")[0])
+
+
+def stand_in(args: Namespace, number: int) -> None:
+    scan, truth = (sitk.ReadImage(args.data / f"example/{name}.nii.gz") for name in ("ct", "labels_117"))
+    values, table = ENTRIES[number]["values"], np.zeros(256, np.uint8)
+    table[values] = range(1, len(values) + 1)
+    cases = {"example": (scan, Grid.of(scan).image(table[sitk.GetArrayViewFromImage(truth).astype(np.uint8)]))}
+    folder, (_, spacing_mm, _, stages) = args.work / f"stand_in_{number}", TASKS[number]
+    plans = stock_plans(spacing_mm, (96,) * 3, NARROW[:stages], (-1000, 1000))
+    options = {"base_model": str(save_model(folder / "untrained", plans, classes_of(number)))}
+    schedule = {"epochs": 12, "minutes": args.minutes, "learning_rate": 1.5e-2}
+    model = trained(prepared(folder, lambda: cases, options, classes_of(number)), "Part", schedule)
+    save_part(args.work / "models/stand_ins", number, NARROW, weights_of(model))
+
+
+def stand_ins(args: Namespace) -> None:
+    for number in range(len(TASKS)):
+        stand_in(args, number)
+
+
+def real_size(args: Namespace) -> None:
+    for number, (name, spacing_mm, patch, stages) in enumerate(TASKS):
+        narrow = weights_of(next((args.work / "models/stand_ins" / name).iterdir()))
+        wide = random_weights(stock_plans(spacing_mm, patch, WIDE[:stages], (0, 1)), len(classes_of(number)) + 1)
+        for key, values in wide.items():
+            embed(narrow[key], values, is_join=key.startswith("decoder.stages") and ".convs.0." in key, key=key)
+        save_part(args.work / "models/real_size", number, WIDE, wide)
+
+
+def embed(narrow: torch.Tensor, wide: torch.Tensor, *, is_join: bool, key: str) -> None:
+    """Put a layer into the first channels of a wider one, and let no other channel reach those."""
+    if wide.ndim == 1:
+        wide[: len(narrow)] = narrow
+        return
+    narrow, wide = (own.transpose(0, 1) if "transpconvs" in key else own for own in (narrow, wide))
+    wide[: len(narrow)] = 0
+    for source, target in zip(narrow.chunk(1 + is_join, 1), wide.chunk(1 + is_join, 1), strict=True):
+        target[: len(source), : source.shape[1]] = source
 
 
 if __name__ == "__main__":
     arguments = parser(__doc__)
-    arguments.add_argument("--gpu-memory-gb", type=float, default=1.15, help="which nnU-Net sizes its patch by")
-    run_parts(arguments, study, stock, large, many)
+    arguments.add_argument("--minutes", type=float, default=3, help="of each run")
+    run_parts(arguments, from_history, stock, stand_ins, real_size)

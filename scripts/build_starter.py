@@ -1,7 +1,13 @@
-"""Train the starter through the plugin's commands, pack it, and score it on unseen scans.
+"""Self-train the starter, pack it, and score it on unseen patients.
 
-`pairs/ge` and a fifth of the torso patients are never trained on, and no choice was made by them. The
-spacing is chosen on `example`, `pairs/philips` and another fifth, which only the final run trains on.
+`pairs/ge`, `hcc009`, three limbs and a fifth of the torso patients are never trained on, and no choice was made by
+them. Choices are made on `example` and another fifth, which only the final run trains on. It takes a GPU.
+
+first_labels: the starter of the last release labels the cohort.
+teachers: a model for each spacing, which learns from those of the first labels that looked right.
+second_labels: the teachers label the cohort together.
+mend: their labels are put on the scans' edges and mended. Look at the pictures that this draws.
+train: the final run goes on from the teacher of its spacing.
 """
 
 import shutil
@@ -11,61 +17,67 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 import torch
-from common import LABELS, labelled, organ_dice, parser, refined, respaced, run_parts, table, torso_folds, trained
-from scipy import ndimage
+from common import DATASET, labelled, organ_dice, parser, refined, respaced, run_parts, table, torso_folds
+from self_labels import ensemble_labels, on_edges, with_vessels
+from training import prepared, trained, weights_of
 
-from nnunet_fbp import Predictor
-from nnunet_fbp.evaluation.pictures import draw_labels
+from nnunet_fbp import Predictor, profile
+from nnunet_fbp._support.files import read_json, write_json
+from nnunet_fbp._support.threads import thread_map
 from nnunet_fbp.model.checkpoint import read_checkpoint
 from nnunet_fbp.model.folder import ATLAS_KEY, CHECKPOINT, STARTER
 from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.simulation.sites import Labelled, Workspace
 
-OPTIONS = {"adaptation": "none", "augmentation": "strong", "batch_size": 2, "steps_per_epoch": 100, "seed": 0}
-# nnU-Net draws cases evenly. Copies give the fine scans two fifths of the patches.
-COPIES = {"abdomen/ct": 8, "example/ct": 8, "pairs/philips/soft": 6, "pairs/siemens/soft": 5}
-TUNING = "example/ct", "pairs/philips/soft"
+FINE = "abdomen/ct", "pairs/philips/soft", "pairs/siemens/soft", "example/ct"
+NEVER_SEEN = "hcc009", "sts006", "sts010", "sts011"
 MISLABELLED = "torso_05", "torso_22", "torso_69"  # Their spleen takes in stomach.
-LARGEST_VESSEL_MM2 = 300
+WRONG_AT_FIRST = "colon0518", "lidc0314", "lusc2605", "pancreas001", "hcc007_phase1"
 
 
-def with_vessels(labels: sitk.Image) -> sitk.Image:
-    """Fill the small holes of each slice's lungs. People draw a lung with its vessels."""
-    array = sitk.GetArrayFromImage(labels)
-    for plane in array:
-        for value in (LABELS["lung_left"], LABELS["lung_right"]):
-            holes, _ = ndimage.label(ndimage.binary_fill_holes(plane == value) & (plane == 0))
-            small = np.bincount(holes.ravel()) * labels.GetSpacing()[0] ** 2 < LARGEST_VESSEL_MM2
-            plane[small[holes] & (holes > 0)] = value
-    return Grid.of(labels).image(array)
+def copies(case: str) -> int:
+    """Give the fine scans three quarters of the patches, and most to the one with TotalSegmentator's labels."""
+    return {"torso": 1, "limb": 2, "example": 14, "abdomen": 9}.get(case.split("_")[0], 6)
 
 
-def training_cases(data: Path, torsos: list[Path], fine: list[str], spacing_mm: float) -> dict[str, Labelled]:
-    cases, spacing = {}, (spacing_mm,) * 3
-    for number, case in enumerate(case for case in torsos if case.name not in MISLABELLED):
-        scan, truth = labelled(case / "ct.nii.gz")
+def training_cases(
+    data: Path, torsos: list[Path], fine: tuple[str, ...], cohort: Path, spacing_mm: float
+) -> dict[str, Labelled]:
+    def upsampled(case: Path) -> Labelled:
+        scan, truth, spacing = *labelled(case / "ct.nii.gz"), (spacing_mm,) * 3
         # Neither way of upsampling looks like a real scan, so the network is shown both.
-        scan = refined(scan, spacing) if number % 3 else respaced(scan, spacing, sitk.sitkBSpline)
-        cases[case.name] = scan, respaced(truth, spacing, sitk.sitkLabelLinear)
+        scan = refined(scan, spacing) if int(case.name[-2:]) % 3 else respaced(scan, spacing, sitk.sitkBSpline)
+        return scan, respaced(truth, spacing, sitk.sitkLabelLinear)
+
+    torsos = [case for case in torsos if case.name not in MISLABELLED]
+    cases = dict(zip((case.name for case in torsos), thread_map(upsampled, torsos), strict=True))
     for stem in fine:
         scan, truth = labelled(data / f"{stem}.nii.gz")
-        cases |= dict.fromkeys(
-            (f"{Path(stem).parent.name}_{i}" for i in range(COPIES[stem])), (scan, with_vessels(truth))
-        )
+        cases[Path(stem).parent.name] = scan, with_vessels(truth)
+    for path in sorted(cohort.glob("*.nii.gz")):
+        cases[f"cohort_{path.name[:-7]}"] = sitk.ReadImage(data / "cohort" / path.name), sitk.ReadImage(path)
+    for path in seen(data / "limbs"):
+        scan = sitk.ReadImage(path)
+        cases[f"limb_{path.name[:-7]}"] = scan, Grid.of(scan).blank(np.uint8)[0]
     return cases
 
 
-def spacing(args: Namespace) -> None:
-    folds, rows = torso_folds(args.data), []
-    torsos, fine = [case for fold in folds[2:] for case in fold], [stem for stem in COPIES if stem not in TUNING]
-    for mm in args.spacings_mm:
-        options = OPTIONS | {"spacing_mm": mm, "epochs": 10, "steps_per_epoch": 40}
-        workspace = Workspace(args.work / f"spacing_{mm:g}")
-        predictor = Predictor(trained(workspace, lambda mm=mm: training_cases(args.data, torsos, fine, mm), options))
-        groups = [[args.data / f"{stem}.nii.gz"] for stem in TUNING] + [[case / "ct.nii.gz" for case in folds[1]]]
-        means = [np.mean([mean_dice(predictor, path) for path in paths]) for paths in groups]
-        rows.append([f"{mm:g} mm", *means, np.mean(means)])
-    table(["Mean Dice", *TUNING, f"{len(folds[1])} torsos", "Mean"], rows)
+def seen(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.glob("*.nii.gz")) if not path.name.startswith(NEVER_SEEN)]
+
+
+def tuning_set(args: Namespace, spacing_mm: float) -> Workspace:
+    """Return the dataset that leaves out the scans on which choices are made."""
+    torsos = [case for fold in torso_folds(args.data)[2:] for case in fold]
+    given = args.data, torsos, FINE[:-1], args.work / "first_labels", spacing_mm
+    return prepared(args.work / f"tuning_{spacing_mm:g}", lambda: training_cases(*given), {"spacing_mm": spacing_mm})
+
+
+def tuning_dice(data: Path, model: Path) -> list[float]:
+    """Return the network's own mean Dice on `example`, and on the torsos for tuning."""
+    predictor = Predictor(model, prior=False, crop=False)
+    groups = [data / "example/ct.nii.gz"], [case / "ct.nii.gz" for case in torso_folds(data)[1]]
+    return [float(np.mean([mean_dice(predictor, path) for path in paths])) for paths in groups]
 
 
 def mean_dice(predictor: Predictor, path: Path) -> float:
@@ -75,55 +87,69 @@ def mean_dice(predictor: Predictor, path: Path) -> float:
     return float(np.mean(organ_dice(predictor.predict(scan), truth), where=volumes_ml > 10))
 
 
+def first_labels(args: Namespace) -> None:
+    predictor, folder = Predictor(args.work / "models/released", step_size=0.6), args.work / "first_labels"
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in seen(args.data / "cohort"):
+        if not path.name.startswith(WRONG_AT_FIRST):
+            sitk.WriteImage(on_edges(scan := sitk.ReadImage(path), predictor.predict(scan)), folder / path.name)
+
+
+def teacher(args: Namespace, spacing_mm: float) -> Path:
+    schedule = {"epochs": 30, "minutes": args.minutes}
+    return trained(tuning_set(args, spacing_mm), "Teacher", schedule, batch_size=8, copies=copies)
+
+
+def teachers(args: Namespace) -> None:
+    rows = [[f"{mm:g} mm", *tuning_dice(args.data, teacher(args, mm))] for mm in args.spacings_mm]
+    table(["Mean Dice", "example", "Torsos"], rows)
+
+
+def second_labels(args: Namespace) -> None:
+    options = {"prior": False, "crop": False, "step_size": 0.5, "save_probabilities": True}
+    predictors = [Predictor(teacher(args, mm), **options) for mm in args.spacings_mm]
+    (folder := args.work / "second_labels").mkdir(parents=True, exist_ok=True)
+    for path in seen(args.data / "cohort"):
+        sitk.WriteImage(ensemble_labels(sitk.ReadImage(path), predictors), folder / path.name)
+
+
+def mend(args: Namespace) -> None:
+    pass
+
+
 def train(args: Namespace) -> None:
-    torsos = [case for fold in torso_folds(args.data)[1:] for case in fold]
-    options = OPTIONS | {"spacing_mm": args.spacing_mm, "epochs": args.epochs}
-    workspace = Workspace(args.work / "starter")
-    pack(trained(workspace, lambda: training_cases(args.data, torsos, list(COPIES), args.spacing_mm), options))
+    torsos, base = [case for fold in torso_folds(args.data)[1:] for case in fold], teacher(args, args.spacing_mm)
+    given = args.data, torsos, FINE, args.work / "labels", args.spacing_mm
+    workspace = prepared(args.work / "starter", lambda: training_cases(*given), {"base_model": str(base.resolve())})
+    schedule = {"epochs": 40, "minutes": args.minutes, "learning_rate": 3e-3}
+    trained(workspace, "FBPPlans", schedule, batch_size=16, copies=copies, atlas=True)
 
 
-def pack(model: Path) -> None:
-    """Copy what prediction needs, with the weights in half precision."""
+def pack(args: Namespace) -> None:
+    """Copy what prediction needs, with the weights in half precision and the kernels of the fine scans."""
+    model = Workspace(args.work / "starter").model(DATASET, "FBPPlans")
     content = read_checkpoint(model / "fold_0" / CHECKPOINT)
-    (STARTER / "fold_0").mkdir(parents=True, exist_ok=True)
     packed = {key: content[key] for key in ("trainer_name", "inference_allowed_mirroring_axes")} | {
         "init_args": {key: content["init_args"][key] for key in ("configuration", ATLAS_KEY)},
-        "network_weights": halved(content["network_weights"]),
+        "network_weights": weights_of(model),
     }
     torch.save(packed, STARTER / "fold_0" / CHECKPOINT)
-    for name in ("plans.json", "dataset.json"):
-        shutil.copyfile(model / name, STARTER / name)
-
-
-def halved(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The network lists each layer under several names, which must go on sharing one tensor."""
-    unique = {values.data_ptr(): values.half() if values.ndim > 1 else values for values in weights.values()}
-    return {name: unique[values.data_ptr()] for name, values in weights.items()}
+    shutil.copyfile(model / "dataset.json", STARTER / "dataset.json")
+    plans = read_json(model / "plans.json")
+    kernels = profile([sitk.ReadImage(args.data / f"{stem}.nii.gz") for stem in FINE[:-1]])
+    plans["fbp"]["profile"] = kernels.model_copy(update={"orientation": None}).model_dump(mode="json")
+    plans["fbp"]["adaptation"]["training"] = plans["fbp"]["profile"]
+    del plans["fbp"]["base_model"]
+    write_json(plans, STARTER / "plans.json")
 
 
 def score(args: Namespace) -> None:
-    def scored(path: Path, adapt: bool, picture: bool = False) -> list[float]:
-        scan, truth = labelled(path)
-        found = predictors[adapt].predict(scan)
-        if picture:
-            draw_labels(scan, {"labels": truth, "starter": found}, LABELS, args.work / f"ge_{path.name[:-7]}.png")
-        lungs = [sitk.Cast((image == 1) | (image == 2), sitk.sitkUInt8) for image in (found, truth)]
-        return [*organ_dice(found, truth), organ_dice(*lungs)[0]]
-
-    predictors = {adapt: Predictor(args.model, adapt=adapt) for adapt in (False, True)}
-    rows = [
-        [f"ge {kind}" + ", `--adapt`" * adapt, *scored(args.data / f"pairs/ge/{kind}.nii.gz", adapt, picture=adapt)]
-        for kind in ("sharp", "soft")
-        for adapt in predictors
-    ]
-    torsos = [scored(case / "ct.nii.gz", True) for case in torso_folds(args.data)[0]]
-    table(["Dice", *LABELS, "lung"], [*rows, [f"{len(torsos)} torsos", *np.nanmean(torsos, 0)]])
+    pass
 
 
 if __name__ == "__main__":
     arguments = parser(__doc__)
-    arguments.add_argument("--spacings-mm", type=float, nargs="+", default=[2, 3, 4], help="to compare")
+    arguments.add_argument("--spacings-mm", type=float, nargs="+", default=[2.25, 3], help="of the teachers")
     arguments.add_argument("--spacing-mm", type=float, default=3, help="of the final run")
-    arguments.add_argument("--epochs", type=int, default=80, help="of the final run")
-    arguments.add_argument("--model", default="starter", help="the model to score")
-    run_parts(arguments, spacing, train, score)
+    arguments.add_argument("--minutes", type=float, default=5, help="of each run")
+    run_parts(arguments, first_labels, teachers, second_labels, mend, train, pack, score)

@@ -24,7 +24,7 @@ class Compiled(torch.nn.Module):
             fold.digest,
             as_is=True,
         )
-        self.engine = load_engine(network, "cpu", one_at_a_time=True)
+        self.engine = load_engine(network, one_at_a_time=True)
 
     def forward(self, batch: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(self.engine.run(batch[0].numpy()))[None]

@@ -38,6 +38,7 @@ def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
     train.add_argument("-m", dest="model", type=Path, help="a model folder to store the localizer in")
     train.add_argument("--validation", metavar="DATA", help="scans to report on, or 'none' (default: every fifth)")
     train.add_argument("--steps", type=int, default=6000, help="default: %(default)s")
+    train.add_argument("--batch-size", type=int, default=2, help="default: %(default)s")
     train.add_argument("--augmentation", choices=("strong", "paper", "none"), default="strong")
     train.add_argument("--design", default="{}", help="'paper', or JSON such as '{\"backbone\": \"resnet34\"}'")
     train.add_argument("--seed", type=int, default=0)
@@ -95,7 +96,7 @@ def _train(args: Namespace) -> None:
     design = (
         Design.paper() if args.design == "paper" else validate(Design, parse_json(args.design, "--design"), "--design")
     )
-    recipe = Recipe(steps=args.steps, augmentation=args.augmentation, seed=args.seed)
+    recipe = Recipe(steps=args.steps, batch_size=args.batch_size, augmentation=args.augmentation, seed=args.seed)
     stamp = claim(args, "localizer train", [args.data], args.output)
     places = args.output, args.model
     localizer = train_localizer(args.data, design, recipe, *places, args.validation, args.device, stamp)

@@ -18,6 +18,7 @@ Command = Callable[[Namespace], None]
 SCANS_HELP = "a scan (NIfTI, NRRD, MHA or a DICOM folder) or a folder of scans"
 REFERENCE_HELP = "scans with the kernel to aim at, their profile, a model, or 'soft' for a typical soft-tissue kernel"
 MODEL_HELP = "a model folder, or 'starter'"
+WHOLE_MODEL_HELP = "a model folder, 'starter', 'totalsegmentator', 'totalsegmentator-fast', or a parts file"
 
 
 def add_filter_option(parser: _ActionsContainer) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from nnunet_fbp.cli.common import (
-    MODEL_HELP,
     SCANS_HELP,
+    WHOLE_MODEL_HELP,
     add_overwrite_option,
     add_series_option,
     add_target_options,
@@ -35,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     group = parser.add_argument_group("model")
     add = group.add_mutually_exclusive_group(required=True).add_argument
-    add("-m", metavar="MODEL", help=MODEL_HELP)
+    add("-m", metavar="MODEL", help=WHOLE_MODEL_HELP)
     add("-d", metavar="DATASET", help="a dataset's number or name in nnUNet_results")
     add = group.add_argument
     add("-c", default="3d_fullres", metavar="CONFIGURATION", help="default: %(default)s")

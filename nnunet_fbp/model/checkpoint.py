@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from nnunet_fbp._support.cache import cached
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import Json
 from nnunet_fbp.model.configuration import Configuration
+from nnunet_fbp.model.trainers import installed_trainers
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +65,7 @@ def build_network(checkpoint: Json, configuration: Configuration, plans: Json, d
     kwargs |= {key: _module_class(kwargs[key]) for key in architecture["_kw_requires_import"] if kwargs[key]}
     counts = configuration.input_count, len(configuration.labels.names)
     network: torch.nn.Module
-    if trainer := None if trainer_name in _PLAIN_TRAINERS else _installed_trainer(trainer_name):
+    if trainer := _installed_trainer(trainer_name) if _may_define_network(trainer_name) else None:
         from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
         manager = PlansManager(plans)
@@ -102,6 +104,16 @@ def _module_class(name: str) -> type[torch.nn.Module]:
             f"The plans name {name}, which is not a layer or network of torch or nnU-Net, so it is not imported."
         )
     return found
+
+
+def _may_define_network(name: str) -> bool:
+    """Tell whether a trainer must be asked for its network. Looking one up takes seconds, so the answer is kept."""
+
+    def look() -> bytes:
+        builders = [own and own.build_network_architecture for own in map(_installed_trainer, (name, "nnUNetTrainer"))]
+        return bytes([builders[0] not in (None, builders[1])])
+
+    return name not in _PLAIN_TRAINERS and any(cached(["trainer", name, installed_trainers()], look))
 
 
 def _installed_trainer(name: str) -> Any:

@@ -1,10 +1,14 @@
 """What one configuration of nnU-Net's plans asks for, read without importing nnU-Net (which takes seconds)."""
 
+import json
 import warnings
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
+from nnunet_fbp._support.cache import cached
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import Json
 from nnunet_fbp.model.labels import Labels
@@ -77,6 +81,7 @@ class Configuration:
     previous_stage: str | None
     architecture: Json
     resamples: bool = True
+    zooms: bool = False  # whether scans are resampled as TotalSegmentator does, before they are clipped
     custom_preprocessor: Callable[..., Any] | None = None  # see preprocessing/custom.py
 
     @classmethod
@@ -84,10 +89,7 @@ class Configuration:
         """Read the configuration `name` from the contents of plans.json and dataset.json."""
         values = inherited(plans["configurations"], name)
         if "architecture" not in values:
-            from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
-
-            with warnings.catch_warnings(action="ignore"):
-                values = ConfigurationManager(values).configuration  # converts plans older than nnU-Net 2.3
+            values = json.loads(cached(["plans", values], partial(_converted, values)))
         statistics = plans.get("foreground_intensity_properties_by_modality")  # its name in the earliest plans
         statistics = statistics or plans["foreground_intensity_properties_per_channel"]
         recorded = section.profile.orientation if (section := PluginPlans.of(plans)) else None
@@ -134,6 +136,14 @@ class Configuration:
     def previous_labels(self) -> list[int]:
         """The label values that a cascade's previous stage predicts."""
         return sorted({value for values in self.labels.members for value in values} - {0})
+
+
+def _converted(values: Json) -> bytes:
+    """Return a configuration that is older than nnU-Net 2.3 in today's form."""
+    from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
+
+    with warnings.catch_warnings(action="ignore"):
+        return json.dumps(ConfigurationManager(deepcopy(values)).configuration).encode()
 
 
 def inherited(configurations: Json, name: str) -> Json:

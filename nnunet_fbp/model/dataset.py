@@ -1,7 +1,8 @@
 """The labelled scans of an nnU-Net raw dataset."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -53,6 +54,11 @@ class Dataset:
             return Labels.from_dataset(self.description)
         except KeyError as error:
             raise FBPError(f"{self.folder / 'dataset.json'} lacks {error}.") from None
+
+    def with_labels(self, added: Mapping[str, int]) -> Self:
+        """Return the dataset with some more labels in its description."""
+        labels = sorted((self.description["labels"] | dict(added)).items(), key=lambda item: item[1])
+        return replace(self, description=self.description | {"labels": dict(labels)})
 
     @property
     def ct_channels(self) -> list[int]:

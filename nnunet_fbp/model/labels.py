@@ -1,5 +1,7 @@
 """What the values of a label map mean."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,6 +10,17 @@ from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import Json
 
 Organs = dict[str, tuple[int, ...]]  # the label values of each, by name
+
+_SYNONYMS = {"l": "left", "r": "right", "urinary": "", "femur": "femoral"}
+
+
+def same_name(label: str, names: Iterable[str]) -> str | None:
+    """Return the name that has the same words as a label's, such as kidney_left for "Left Kidney"."""
+
+    def words(name: str) -> set[str]:
+        return {_SYNONYMS.get(word, word) for word in re.findall(r"[^\W_]+", name.lower())} - {""}
+
+    return next((name for name in names if words(name) == words(label)), None)
 
 
 @dataclass(frozen=True)

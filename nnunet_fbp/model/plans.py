@@ -17,6 +17,8 @@ class Schedule(Schema):
 
     epochs: PositiveInt = 1000
     steps_per_epoch: PositiveInt = 250
+    minutes: float | None = Field(None, gt=0)
+    optimizer: Literal["muon", "sgd"] = "muon"
     organ_share: float = Field(0.67, ge=0, le=1)
     learning_rate: float | None = Field(None, gt=0, lt=1)
     augmentation: Literal["standard", "strong"] = "standard"
@@ -24,9 +26,16 @@ class Schedule(Schema):
 
 
 class FineTuning(Schema):
-    """What training must know of the model that it starts from."""
+    """What training must know of the model that it starts from.
+
+    Attributes:
+        heads: For each output, the base's output of the same name, if it has one.
+        added_labels: The base's other labels, where they are kept, under the values that were free.
+    """
 
     same_labels: bool
+    heads: tuple[int | None, ...] = ()
+    added_labels: dict[str, int] = {}
 
 
 class PluginPlans(Schema):

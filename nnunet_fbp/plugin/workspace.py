@@ -58,6 +58,31 @@ def plans_for_training(given: Json) -> Json:
     return read_json(path) | {key: given[key] for key in ("plans_name", "continue_training")}
 
 
+def note_base_model(plans: Json, checkpoint: Path) -> None:
+    """Keep the place of a base model beside the plans, and out of them, as they travel to other people."""
+    write_json({"version": 1, "checkpoint": str(checkpoint.absolute())}, _base_file(plans))
+
+
+def base_checkpoint(plans: Json) -> Path | None:
+    """Return what `note_base_model` kept, if the file is still there."""
+    path = Path(read_json(note)["checkpoint"]) if (note := _base_file(plans)).exists() else None
+    return path if path and path.is_file() else None
+
+
+def _base_file(plans: Json) -> Path:
+    return completed_folder(plans).with_name(f"{_data_name(plans)}_base_model.json")
+
+
+def completed_folder(plans: Json) -> Path:
+    """Return the folder of the label maps to which a base model has added its other organs."""
+    return preprocessed_folder(plans["dataset_name"]) / f"{_data_name(plans)}_labels"
+
+
+def _data_name(plans: Json) -> str:
+    """Unlike the plans' own name, this stays as it was planned."""
+    return str(next(iter(plans["configurations"].values()))["data_identifier"])
+
+
 def survey_folder(data_folder: Path) -> Path:
     """Return the folder for what preprocessing keeps besides nnU-Net's arrays, which tolerate no company."""
     return data_folder.with_name(f"{data_folder.name}_survey")
@@ -71,7 +96,8 @@ def survey_file(data_folder: Path, case: str) -> Path:
 def data_digest(plans: Json, configuration: Json) -> str:
     """Return a fingerprint of all in the plans that shapes the preprocessed data."""
     statistics = plans["foreground_intensity_properties_per_channel"]
-    return digest([plans["fbp"]["adaptation"], statistics, configuration["spacing"]])
+    added = filter(None, [plans["fbp"].get("base_model", {}).get("added_labels")])
+    return digest([plans["fbp"]["adaptation"], statistics, configuration["spacing"], *added])
 
 
 def mark_preprocessed(data_folder: Path, fingerprint: str) -> None:

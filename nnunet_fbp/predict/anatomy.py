@@ -1,7 +1,6 @@
 """What a label's name tells of the anatomy, for models that bring no atlas."""
 
 import re
-from collections.abc import Iterable
 
 # Round figures for adults, under the names of the shipped localizer's boxes where it has one
 ADULT_ML = {
@@ -12,7 +11,6 @@ ADULT_ML = {
     "kidney_left": 170.0,
     "kidney_right": 170.0,
 }
-_SYNONYMS = {"l": "left", "r": "right", "urinary": "", "femur": "femoral"}
 _IN_TRUNK = re.compile(
     r"lung|pulmon|liver|hepat|spleen|kidney|renal|psoas|pancrea|heart|stomach|bowel|colon|duoden|bladder|prostat"
 )
@@ -20,15 +18,6 @@ _BEYOND_TRUNK = re.compile(
     r"brain|cerebr|crani|skull|head|neck|eye|optic|mandib|maxill|tooth|teeth|sinus|parotid|pharyn|laryn|cochlea|femur"
     r"|femor|tibia|fibula|patella|knee|thigh|foot|tars|humer|ulna|radius|carp|hand|limb|bone|muscle|fat|skin|body"
 )
-
-
-def box_name(label: str, names: Iterable[str]) -> str | None:
-    """Return the name that has the same words as a label's, such as kidney_left for "Left Kidney"."""
-
-    def words(name: str) -> set[str]:
-        return {_SYNONYMS.get(word, word) for word in re.findall(r"[^\W_]+", name.lower())} - {""}
-
-    return next((name for name in names if words(name) == words(label)), None)
 
 
 def is_in_trunk(label: str) -> bool:

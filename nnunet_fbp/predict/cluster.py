@@ -26,8 +26,8 @@ def run_on_cluster(
     options, folds = vars(predictor.options), predictor.model.folds
     arguments = options | {key: Path(options[key]).resolve() for key in ("atlas", "localizer") if options[key]}
     arguments |= {
-        "model": predictor.model.folder.resolve(),
-        "folds": [fold.name for fold in folds],
+        "model": predictor.whole.source,
+        "folds": predictor.folds if predictor.whole.description else [fold.name for fold in folds],
         "checkpoint": folds[0].path.name,
         "reference": None if options["reference"] is None else predictor.reference,  # measured once, here
         "calibration": predictor.target and predictor.target.calibration,

@@ -125,7 +125,7 @@ def predict_folder(
     records = {job.name: record for job in own if resume and (record := _finished(predictor, job))}
     missing = [job for job in own if job.name not in records]
     is_folder = not ending_of(output)
-    shared = folder_outputs(predictor.model, output, tables, jobs) if is_folder else []
+    shared = folder_outputs(predictor.whole, output, tables, jobs) if is_folder else []
     check_outputs(chain(shared, *map(case_outputs, missing)), inputs, overwrite=overwrite)
     if dry_run:
         return FolderResult({}, failures, list(_describe(predictor, own, failures)))
@@ -134,7 +134,7 @@ def predict_folder(
         log.info("%d of %d scans are done already.", len(records), len(own))
     remove_partials(jobs[0].files.labels.parent, {path.name for job in own for path in job.files.paths})
     if is_folder:
-        write_json(predictor.model.dataset, output / "dataset.json")
+        write_json(predictor.whole.dataset, output / "dataset.json")
         write_json(predictor.model.plans, output / "plans.json")
     outcomes = run_on_cluster(predictor, missing, scheduler) if scheduler else _run_here(predictor, missing)
     shown = predictor.settings.show_progress and len(missing) > 1
@@ -157,7 +157,8 @@ def _run_here(predictor: Predictor, jobs: Sequence[Job]) -> Generator[tuple[Job,
         load = loader.submit(lambda: predictor.loaded).result
         with closing(attempts(jobs, lambda job: job.run(predictor.configuration, load), _SCANS_AT_ONCE)) as outcomes:
             for outcome in outcomes:
-                load()  # A model that cannot be loaded stops the run, and is not blamed on a scan.
+                for network in load().networks if isinstance(outcome[1], Failure) else ():
+                    network.open()  # A model that cannot be loaded stops the run, and is not blamed on a scan.
                 yield outcome
 
 

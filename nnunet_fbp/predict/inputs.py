@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, cast
+from typing import ClassVar, Self, cast
 
 import SimpleITK as sitk
 
@@ -14,8 +14,9 @@ from nnunet_fbp._support.floats import Floats
 from nnunet_fbp.adaptation.decision import Target
 from nnunet_fbp.adaptation.profile import Profile
 from nnunet_fbp.model.configuration import Configuration
-from nnunet_fbp.predict.anatomy import ADULT_ML, box_name
-from nnunet_fbp.predict.engines.ensemble import Ensemble
+from nnunet_fbp.model.labels import Labels, Organs, same_name
+from nnunet_fbp.predict.anatomy import ADULT_ML
+from nnunet_fbp.predict.devices.seam import Runner
 from nnunet_fbp.predict.settings import Settings
 from nnunet_fbp.preprocessing.geometry import Geometry
 from nnunet_fbp.preprocessing.inputs import network_input
@@ -54,29 +55,64 @@ class InputScan:
 
 
 @dataclass(frozen=True)
-class LoadedModel:
-    """A model's compiled networks, with all that the stages need besides.
+class LoadedNetwork:
+    """One network of a model.
 
     Attributes:
+        organs: Those of its organs that are wanted.
+        open: Gives it on its device. It may still be loading, or be loaded only now and dropped after use.
+        learnt_mirrors: Its axes along which its training mirrored the scans.
+    """
+
+    configuration: Configuration
+    organs: Organs
+    open: Callable[[], Runner]
+    learnt_mirrors: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """A model's networks, with all that the stages need besides.
+
+    Attributes:
+        configuration: The first network's, with the labels of all.
+        coarse: A quick network with every organ, which says where to run the others.
         reference: The kernels that it expects.
         locate: Gives the boxes of its organs, if any of them has one.
         fingerprint: A digest of the weights and options, for the record.
         turn: Held while the network runs, as one scan's tiles take all cores.
-        learnt_mirrors: The network's axes along which its training mirrored the scans.
         target: What scans are adapted to, if they are.
     """
 
     configuration: Configuration
     settings: Settings
-    ensemble: Ensemble
+    networks: Sequence[LoadedNetwork]
     atlases: Sequence[Atlas] = ()
     locate: Locate | None = None
     reference: Profile | None = None
     fingerprint: str = ""
     has_postprocessing: bool = False
     turn: threading.Lock = field(default_factory=threading.Lock)
-    learnt_mirrors: tuple[int, ...] = ()
+    coarse: LoadedNetwork | None = None
     target: Target | None = None
+
+    @classmethod
+    def of(
+        cls,
+        configuration: Configuration,
+        settings: Settings,
+        runner: Runner,
+        atlases: Sequence[Atlas] = (),
+        locate: Locate | None = None,
+    ) -> Self:
+        """Return a model of one network."""
+        network = LoadedNetwork(configuration, settings.organs, lambda: runner)
+        return cls(configuration, settings, [network], atlases, locate)
+
+    @property
+    def labels(self) -> Labels:
+        """What the values of its label maps mean."""
+        return self.configuration.labels
 
     @cached_property
     def typical_ml(self) -> dict[str, float]:
@@ -85,6 +121,6 @@ class LoadedModel:
         for name, values in self.settings.organs.items():
             if known.keys() >= set(values):
                 volumes[name] = sum(known[value] for value in values)
-            elif adult := box_name(name, ADULT_ML):
+            elif adult := same_name(name, ADULT_ML):
                 volumes[name] = ADULT_ML[adult]
         return volumes

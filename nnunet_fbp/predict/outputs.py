@@ -6,8 +6,8 @@ from pathlib import Path
 
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import read_json
-from nnunet_fbp.model.folder import Model
 from nnunet_fbp.model.labels import Labels
+from nnunet_fbp.model.parts import WholeModel
 from nnunet_fbp.predict.job import Job
 from nnunet_fbp.predict.measurements import is_unchanged_table
 from nnunet_fbp.predict.record import Record, read_record, records_in
@@ -20,9 +20,9 @@ from nnunet_fbp.scans.outputs import Output, holds, stamp_of
 _SIGNS = {".npz": "probabilities.npy", ".pkl": "sitk_stuff", ".dcm": "nnunet-fbp"}
 
 
-def folder_outputs(model: Model, folder: Path, tables: Sequence[Path], jobs: Sequence[Job]) -> Iterator[Output]:
+def folder_outputs(model: WholeModel, folder: Path, tables: Sequence[Path], jobs: Sequence[Job]) -> Iterator[Output]:
     """Yield the files that the cases of a folder share. `jobs` are the cases that this run will write."""
-    if folder.resolve() == model.folder.resolve():
+    if any(folder.resolve() == part.model.folder.resolve() for part in model.parts):
         raise FBPError("The results cannot go into the model's own folder.")
     dataset, plans, names = folder / "dataset.json", folder / "plans.json", {job.name for job in jobs}
 
@@ -37,7 +37,7 @@ def folder_outputs(model: Model, folder: Path, tables: Sequence[Path], jobs: Seq
         return is_free and is_in_results()
 
     yield Output(dataset, is_dataset_ours)
-    yield Output(plans, lambda: read_json(plans) == model.plans or is_in_results())
+    yield Output(plans, lambda: read_json(plans) == model.parts[0].model.plans or is_in_results())
     yield Output(folder / MEASUREMENTS, lambda: is_unchanged_table(folder / MEASUREMENTS))
     yield from (Output(path, partial(is_summary, path)) for path in tables)
 

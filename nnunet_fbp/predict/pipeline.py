@@ -5,22 +5,26 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 from nnunet_fbp._support.floats import Floats
 from nnunet_fbp.adaptation.decision import Adaptation
 from nnunet_fbp.adaptation.measuring import measure_scan
 from nnunet_fbp.adaptation.profile import Measurement
-from nnunet_fbp.predict.checks.organs import assess_organs
 from nnunet_fbp.predict.checks.verdict import judge
-from nnunet_fbp.predict.inputs import InputScan, LoadedModel
+from nnunet_fbp.predict.coarse import coarse_pass
+from nnunet_fbp.predict.inputs import InputScan, LoadedModel, LoadedNetwork
+from nnunet_fbp.predict.labelling import Labelling
 from nnunet_fbp.predict.measurements import Densities, measure_organs
 from nnunet_fbp.predict.orientation.search import orient
 from nnunet_fbp.predict.prior import apply_prior
+from nnunet_fbp.predict.quality import assess_organs
 from nnunet_fbp.predict.record import Record, assemble_record
+from nnunet_fbp.predict.scores.compression import Compression
 from nnunet_fbp.predict.scores.export import export_labels, export_probabilities
 from nnunet_fbp.predict.segment import segment
-from nnunet_fbp.predict.survey import Placement, Survey, place_model, survey_scan
+from nnunet_fbp.predict.survey import Placement, Survey, place_model, plan_crop, survey_scan
 from nnunet_fbp.preprocessing.geometry import Geometry
 
 
@@ -49,7 +53,7 @@ def run_pipeline(read: Callable[[], InputScan], load: Callable[[], LoadedModel])
     """Label one scan. `writing.write_prediction` then turns the result into files.
 
     Args:
-        read: Gives the scan. Nothing else holds it then, so its memory is free before the network runs.
+        read: Gives the scan.
         load: Gives the model, which may still be loading while the scan is read.
     """
     seconds: dict[str, float] = {}
@@ -70,39 +74,52 @@ def run_pipeline(read: Callable[[], InputScan], load: Callable[[], LoadedModel])
             kernels = {n: measure_scan(scan.channels[n]) for n in configuration.ct_channels if model.target}
             scan, adaptations, densities = _adapt(scan, kernels, model)
 
-        # These stages are done once for each network.
         with timing(seconds, "resample"):
-            data, as_stated = scan.preprocess(configuration)
+            ready = [scan.preprocess(model.networks[0].configuration)]
     survey, placement = surveyed.result()
-    with timing(seconds, "orient"):
-        data, geometry, orientation = orient(scan, data, as_stated, survey, placement, model)
-    del scan
+    as_stated, (labels, voxels) = ready[0][1], survey.stated.blank(Compression(model.labels).dtype)
+    if survey.is_turned:
+        scan, ready = scan.on_grid(survey.grid), []
     with timing(seconds, "segment"):
-        segmentation = segment(data, geometry, placement.crop, model)
-    del data
-    with timing(seconds, "prior"):
-        prior = placement.prior if settings.prior else None
-        reviewed = apply_prior(segmentation.scores, geometry, prior, survey.position)
-    with timing(seconds, "export"):
-        labels = survey.stated.placed(export_labels(segmentation.scores, reviewed.labels, geometry, settings.organs))
-        probabilities = export_probabilities(segmentation.scores, geometry) if settings.save_probabilities else None
+        coarse = coarse_pass(scan, survey, model)
+
+    def label_with(network: LoadedNetwork) -> tuple[Labelling, Floats | None]:
+        """These stages are done once for each network, whose labels are merged into `voxels`."""
+        with timing(seconds, "resample"):
+            data, geometry = ready.pop() if ready else scan.preprocess(network.configuration)
+        with timing(seconds, "orient"):
+            data, geometry, orientation = orient(scan, data, geometry, survey, placement, network, model)
+        with timing(seconds, "segment"):
+            crop = plan_crop(network, survey, placement, coarse.labels if coarse else None, model)
+            found = segment(data, geometry, crop, network, model)
+        del data
+        with timing(seconds, "prior"):
+            reviewed = apply_prior(found.scores, geometry, placement.prior if settings.prior else None, survey.position)
+        with timing(seconds, "export"):
+            export_labels(found.scores, reviewed.labels, geometry, network.organs, voxels)
+            probabilities = export_probabilities(found.scores, geometry) if settings.save_probabilities else None
+        with timing(seconds, "check"):
+            organs = assess_organs(reviewed, found, geometry, network)
+        return Labelling(organs, found.searched, reviewed.review, orientation, found.tiles, found.engine), probabilities
+
+    results = list(map(label_with, model.networks))
+    labelling = reduce(Labelling.merged, [own for own, _ in results])
+    labelling = replace(labelling, tiles=labelling.tiles + coarse.tiles) if coarse else labelling
     with timing(seconds, "measure"):
         measurements = measure_organs(labels, settings.organs, densities)
-    del densities
     with timing(seconds, "check"):
-        organs = assess_organs(reviewed, segmentation, geometry, measurements, model)
-        verdict = judge(remarks, survey, placement, orientation, reviewed, organs, measurements, model)
+        verdict = judge(remarks, survey, placement, labelling, measurements, model)
 
-    stages = remarks, survey, placement, adaptations, orientation, segmentation, reviewed, verdict
-    return Prediction(labels, assemble_record(model, *stages, seconds), as_stated, probabilities, header)
+    record = assemble_record(model, remarks, survey, placement, adaptations, labelling, verdict, seconds)
+    return Prediction(labels, record, as_stated, results[0][1], header)
 
 
 @contextmanager
 def timing(seconds: dict[str, float], stage: str) -> Iterator[None]:
-    """Note the time of a block as a stage's."""
+    """Add the time of a block to a stage's."""
     start = time.perf_counter()
     yield
-    seconds[stage] = round(time.perf_counter() - start, 3)
+    seconds[stage] = round(seconds.get(stage, 0) + time.perf_counter() - start, 3)
 
 
 def _adapt(

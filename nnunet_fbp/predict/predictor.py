@@ -1,7 +1,8 @@
 """A model, ready to label scans."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,16 +15,18 @@ from nnunet_fbp._support.files import digest
 from nnunet_fbp._support.memory import return_freed_memory
 from nnunet_fbp.adaptation.decision import Target
 from nnunet_fbp.adaptation.measuring import profile
-from nnunet_fbp.model.configuration import REORIENTING_READERS
-from nnunet_fbp.model.folder import CHECKPOINT, Model
+from nnunet_fbp.model.configuration import REORIENTING_READERS, Interpolation
+from nnunet_fbp.model.folder import CHECKPOINT
+from nnunet_fbp.model.labels import Organs
+from nnunet_fbp.model.parts import Part, WholeModel
 from nnunet_fbp.model.trainers import installed_trainers
+from nnunet_fbp.predict.devices.choosing import find_device, load_runner
+from nnunet_fbp.predict.devices.seam import Runner
 from nnunet_fbp.predict.engines.conversion import Network
-from nnunet_fbp.predict.engines.ensemble import Ensemble
-from nnunet_fbp.predict.engines.loading import find_device, load_engine
-from nnunet_fbp.predict.inputs import InputScan, LoadedModel
+from nnunet_fbp.predict.inputs import InputScan, LoadedModel, LoadedNetwork
 from nnunet_fbp.predict.locating import organ_locator
 from nnunet_fbp.predict.pipeline import Prediction, run_pipeline
-from nnunet_fbp.predict.settings import Options
+from nnunet_fbp.predict.settings import Options, Settings
 from nnunet_fbp.preprocessing.custom import with_custom_preprocessor
 from nnunet_fbp.scans.given import GivenScan, as_scan, in_kind_of, is_one_scan
 from nnunet_fbp.scans.grid import check_orientation
@@ -36,7 +39,7 @@ class Predictor:
     """Labels CT scans with any nnU-Net v2 model.
 
     Args:
-        model: A model folder, or "starter".
+        model: A model folder, "starter", "totalsegmentator", "totalsegmentator-fast", or a parts file.
         folds: By default, every fold that is trained.
         checkpoint: The file to load in each fold's folder.
         options: The flags of nnUNetv2_predict_fbp under the names in docs/reference.md, such as `adapt=True`.
@@ -61,14 +64,18 @@ class Predictor:
         **options: Any,
     ) -> None:
         self.options = Options(**options)
-        self.model = Model.open(model, folds, checkpoint)
-        self.settings = self.options.resolve(self.model.configuration)
+        self.whole, self.folds = WholeModel.open(model, folds, checkpoint), folds
+        self.model, description = self.whole.parts[0].model, self.whole.description
+        if self.options.save_probabilities and description:
+            raise FBPError("A model in parts has no probabilities of its own. Run a part's folder for that part's.")
+        stated = replace(self.whole.parts[0].configuration, labels=self.whole.labels)
+        self.settings = self.options.resolve(stated, description.step_size if description else None)
         self.reference = self.model.profile if self.options.reference is None else profile(self.options.reference)
         self.target = self._target()
-        self.configuration = replace(self.model.configuration, orientation=self._orientation())
-        if not self.options.default_preprocessing:
-            self.configuration = with_custom_preprocessor(self.configuration, self.model)
-        self.atlases = [Atlas.load(self.options.atlas)] if self.options.atlas else self.model.atlases
+        self._parts = list(map(self._prepared, self.whole.parts))
+        self.configuration = replace(self._parts[0].configuration, labels=self.whole.labels)
+        own_atlases = [] if description else self.model.atlases
+        self.atlases = [Atlas.load(self.options.atlas)] if self.options.atlas else own_atlases
         for atlas in self.atlases:
             self.configuration.labels.check_atlas(atlas, "the model")
 
@@ -87,30 +94,54 @@ class Predictor:
         chosen = {name: getattr(options, name) for name in ("calibration", "sigma_mm", "match", "gaussian")}
         return Target.of(self.reference, **chosen)
 
-    def _orientation(self) -> str | None:
+    def _prepared(self, part: Part) -> Part:
+        """Return a part as the options have it."""
+        configuration = replace(part.configuration, orientation=self._orientation(part))
+        if configuration.zooms and self.options.exact:  # TotalSegmentator takes the nearest voxel's label.
+            configuration = replace(configuration, score_interpolation=Interpolation(0, 0, False))
+        if not self.options.default_preprocessing:
+            configuration = with_custom_preprocessor(configuration, part.model)
+        return replace(part, configuration=configuration)
+
+    def _orientation(self, part: Part) -> str | None:
         """Return the orientation of the training scans. A reference tells it only if the model does not."""
         if not self.options.model_orientation:
-            return self.model.configuration.orientation or (self.reference.orientation if self.reference else None)
+            return part.configuration.orientation or (self.reference.orientation if self.reference else None)
         given = check_orientation(self.options.model_orientation)
-        if (fixed := REORIENTING_READERS.get(self.model.plans["image_reader_writer"], given)) != given:
+        if (
+            fixed := "RAS"
+            if part.configuration.zooms
+            else REORIENTING_READERS.get(part.model.plans["image_reader_writer"], given)
+        ) != given:
             raise FBPError(f"The model's plans fix its orientation as {fixed}. Leave --model-orientation out.")
         return given
 
     @cached_property
     def loaded(self) -> LoadedModel:
-        """The model as the pipeline takes it. The networks are compiled on first use."""
-        model, settings, configuration = self.model, self.settings, self.configuration
-        device, shape = find_device(self.options.device), (configuration.input_count, *configuration.patch_size)
-        layers = configuration.architecture, len(configuration.labels.names), installed_trainers()
-        networks = (Network(partial(model.network, fold), shape, [fold.digest, *layers]) for fold in model.folds)
-        engines = [load_engine(network, device, full_precision=settings.full_precision) for network in networks]
-        ensemble = Ensemble(engines, model.folds[0].mirror_axes if settings.mirror else (), len(shape) == 3)
-        locate = organ_locator(model, self.options, settings.organs)
-        return_freed_memory()  # Compiling leaves over 100 MB.
-        about = self.reference, self.fingerprint, model.postprocessing is not None
-        mirrors = model.folds[0].mirror_axes
+        """The model as the pipeline takes it. Its networks load in the background, from first use."""
+        settings, loader = self.settings, ThreadPoolExecutor(1)
+        device = loader.submit(find_device, self.options.device).result
+        parts = [part for part in self._parts if part.configuration.labels.organs.keys() & settings.organs.keys()]
+        coarse = self.whole.coarse if settings.crop else None
+
+        def network(part: Part, organs: Organs) -> LoadedNetwork:
+            own = {name: values for name, values in part.configuration.labels.organs.items() if name in organs}
+            load = partial(_load, part, device, settings)
+            # A CPU holds one of several parts at a time. Compiling it takes far less time than its tiles do.
+            kept = loader.submit(lambda: None if (coarse or parts[1:]) and device() == "cpu" else load())
+            return LoadedNetwork(
+                part.configuration, own, lambda: kept.result() or load(), part.model.folds[0].mirror_axes
+            )
+
+        guide = network(coarse, self.whole.labels.organs) if coarse else None
+        networks = [network(part, settings.organs) for part in parts]
+        loader.shutdown(wait=False)
+        if settings.crop and not coarse and self.whole.description and (fetch := self.whole.description.fetch_coarse):
+            log.info("With the coarse model, each part would run only where its organs are. Fetch it with: %s", fetch)
+        locate = organ_locator(self.model, self.options, self.whole.labels, settings.organs)
+        about = self.reference, self.fingerprint, self.model.postprocessing is not None
         return LoadedModel(
-            configuration, settings, ensemble, self.atlases, locate, *about, learnt_mirrors=mirrors, target=self.target
+            self.configuration, settings, networks, self.atlases, locate, *about, coarse=guide, target=self.target
         )
 
     @cached_property
@@ -123,8 +154,10 @@ class Predictor:
         )
         files = [file_digest(Path(path)) if path else None for path in (self.options.atlas, self.options.localizer)]
         reference = self.reference.model_dump(mode="json") if self.reference else None
-        weights = [fold.digest for fold in self.model.folds]
-        return digest([weights, self.model.plans, self.model.dataset, options, files, reference])
+        models = [part.model for part in (*self.whole.parts, self.whole.coarse) if part]
+        weights = [[[fold.digest for fold in model.folds], model.plans] for model in models]
+        description = self.whole.description and self.whole.description.model_dump(mode="json")
+        return digest([weights, self.whole.dataset, description, options, files, reference])
 
     def predict(self, scan: GivenScan | Sequence[GivenScan], previous_stage: GivenScan | None = None) -> Any:
         """Return the `labels` of `run`, which has the same arguments and errors."""
@@ -164,3 +197,14 @@ class Predictor:
         """Refuse a cascade without its previous stage's labels, and any other model with them."""
         if bool(self.configuration.previous_stage) != (given is not None):
             raise FBPError("-prev_stage_predictions is needed by a cascade's last stage, and taken by no other model.")
+
+
+def _load(part: Part, device: Callable[[], str], settings: Settings) -> Runner:
+    model, configuration = part.model, part.configuration
+    shape = configuration.input_count, *configuration.patch_size
+    layers = configuration.architecture, len(configuration.labels.names), installed_trainers()
+    folds = [Network(partial(model.network, fold), shape, [fold.digest, *layers]) for fold in model.folds]
+    mirror_axes = model.folds[0].mirror_axes if settings.mirror else ()
+    runner = load_runner(folds, device(), mirror_axes, full_precision=settings.full_precision)
+    return_freed_memory()  # Compiling leaves over 100 MB.
+    return runner

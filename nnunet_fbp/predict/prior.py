@@ -6,7 +6,7 @@ import numpy as np
 
 from atlas import Prior, Review
 from nnunet_fbp.predict.position.finding import Position
-from nnunet_fbp.predict.scores.accumulator import Scores
+from nnunet_fbp.predict.scores.base import Scores
 from nnunet_fbp.predict.scores.block import LabelMap
 from nnunet_fbp.preprocessing.geometry import Geometry
 
@@ -19,11 +19,6 @@ class Reviewed:
 
     labels: LabelMap
     review: Review | None = None
-
-    @property
-    def is_applied(self) -> bool:
-        """Whether there is a prior, and it was not skipped."""
-        return self.review is not None and not self.review.skip_reason
 
 
 def apply_prior(scores: Scores, geometry: Geometry, prior: Prior | None, position: Position) -> Reviewed:

@@ -15,9 +15,7 @@ from nnunet_fbp._support.files import Json, read_json
 from nnunet_fbp.adaptation.decision import Adaptation
 from nnunet_fbp.predict.checks.verdict import Verdict
 from nnunet_fbp.predict.inputs import LoadedModel
-from nnunet_fbp.predict.orientation.search import FoundOrientation
-from nnunet_fbp.predict.prior import Reviewed
-from nnunet_fbp.predict.segment import Segmentation
+from nnunet_fbp.predict.labelling import Labelling
 from nnunet_fbp.predict.survey import Placement, Survey
 from nnunet_fbp.scans.scan import Remarks
 
@@ -81,9 +79,7 @@ def assemble_record(
     survey: Survey,
     placement: Placement,
     adaptations: list[Adaptation],
-    orientation: FoundOrientation | None,
-    segmentation: Segmentation,
-    reviewed: Reviewed,
+    labelling: Labelling,
     verdict: Verdict,
     seconds: dict[str, float],
 ) -> Record:
@@ -91,9 +87,9 @@ def assemble_record(
     flags, to_patient = [*remarks.notes, *(text for found in adaptations for text in found.warnings)], survey.to_patient
     prior = PriorEntry(applied=False, reason="the model has no atlas" if model.settings.prior else "it was turned off")
     if placement.prior and model.settings.prior:
-        prior = prior_entry(placement.prior, reviewed.review, to_patient)
-        flags += [] if reviewed.is_applied else [f"the prior was skipped, as {prior['reason']}"]
-    entries = [adaptation.as_json() for adaptation in adaptations]
+        prior = prior_entry(placement.prior, labelling.review, to_patient)
+        flags += [] if labelling.has_prior else [f"the prior was skipped, as {prior['reason']}"]
+    entries, orientation = [adaptation.as_json() for adaptation in adaptations], labelling.orientation
     record = Record(
         format=_FORMAT,
         version=_VERSION,
@@ -107,19 +103,17 @@ def assemble_record(
         typical_ml=model.typical_ml,
         adaptation=entries[0] if entries else {"sigma_mm": 0.0, "filter": "none", "summary": "not asked for"},
         boxes={name: _box(box.corners_mm, to_patient, box.confidence) for name, box in placement.boxes.items()},
-        regions={name: "; not found, so ".join(regions) for name, regions in segmentation.searched.items()},
-        engine=model.ensemble.engines[0].name,
-        tiles={
-            "computed": segmentation.tiles_computed,
-            "by_growth": segmentation.tiles_by_growth,
-            "without_crop": segmentation.tiles_without_crop,
-            "step_size": model.settings.step_size,
-        },
+        regions={name: "; not found, so ".join(regions) for name, regions in labelling.searched.items()},
+        engine=labelling.engine,
+        tiles={"by_growth": 0, **labelling.tiles, "step_size": model.settings.step_size},
         prior=prior,
         labels=model.configuration.labels.by_name,
         volumes_ml={name: cells.get("volume_ml") for name, cells in verdict.measurements.items()},
         measurements=verdict.measurements,
-        organs={name: {"quality": round(o.quality, 3), "is_cut": o.is_cut} for name, o in verdict.organs.items()},
+        organs={
+            name: {"quality": round(organ.quality, 3), "is_cut": verdict.measurements[name]["is_cut"]}
+            for name, organ in verdict.organs.items()
+        },
     )
     if orientation:
         record["orientation_search"] = {"is_clear": orientation.is_clear, "evidence": orientation.evidence}

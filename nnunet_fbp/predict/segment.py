@@ -1,10 +1,11 @@
 """Running one network over a scan, on the tiles that the crop calls for."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from nnunet_fbp._support.floats import Floats
-from nnunet_fbp.predict.inputs import LoadedModel
-from nnunet_fbp.predict.scores.accumulator import Scores
+from nnunet_fbp.predict.inputs import LoadedModel, LoadedNetwork
+from nnunet_fbp.predict.scores.base import Scores
 from nnunet_fbp.predict.scores.compression import Compression
 from nnunet_fbp.predict.tiles.crop import CropPlan
 from nnunet_fbp.predict.tiles.grid import Region, TileGrid
@@ -17,36 +18,38 @@ _BODY = "the whole body"
 
 @dataclass(frozen=True)
 class Segmentation:
-    """The scores on the network's grid, each tile's votes, where each organ was sought, and the count of tiles."""
+    """The scores on the network's grid, each tile's votes, where each organ was sought, and the counts of tiles."""
 
     scores: Scores
     votes: list[Vote]
     searched: dict[str, list[str]]
-    tiles_computed: int
-    tiles_by_growth: int
-    tiles_without_crop: int
+    tiles: Counter[str]
+    engine: str
 
 
-def segment(data: Floats, geometry: Geometry, crop: CropPlan | None, model: LoadedModel) -> Segmentation:
+def segment(
+    data: Floats, geometry: Geometry, crop: CropPlan | None, network: LoadedNetwork, model: LoadedModel
+) -> Segmentation:
     """Search the crop's regions, and the whole body unless every organ is found. Without a crop, search everywhere."""
-    settings, grid, shape = model.settings, geometry.upright_grid, geometry.shape
-    tiling = shape, (1, *model.configuration.patch_size)[-3:], settings.step_size
-    compression = Compression(model.configuration.labels, settings.full_precision)
-    wanted, limit = {v for values in settings.organs.values() for v in values}, crop.limit(grid) if crop else None
+    settings, organs, grid, shape = model.settings, network.organs, geometry.upright_grid, geometry.shape
+    tiling = shape, (1, *network.configuration.patch_size)[-3:], settings.step_size
+    compression = Compression(network.configuration.labels, settings.full_precision)
+    wanted, limit = {v for values in organs.values() for v in values}, crop.limit(grid) if crop else None
 
     def window_around(region: Region | None) -> SlidingWindow:
         extent = region.extent() if region and not settings.stock_tiles else None
         tiles = TileGrid.around(extent or whole(shape), *tiling)
-        return SlidingWindow(data, model.ensemble, tiles, compression, settings.show_progress)
+        return SlidingWindow(data, runner, tiles, compression, settings.show_progress)
 
     first = crop.first(grid) if crop else None
-    window, discarded = window_around(first), 0
-    searched = {name: [_BODY if crop else "the whole scan"] for name in settings.organs}
+    searched = {name: [_BODY if crop else "the whole scan"] for name in organs}
     with model.turn:
+        runner = network.open()
+        window, discarded = window_around(first), 0
         window.cover(first, wanted, limit)
         if crop and crop.regions:
-            found = {name: sum(window.voxels[v] for v in values) for name, values in settings.organs.items()}
-            missed = {name for name, region in crop.regions.items() if found[name] * grid.voxel_ml <= region.least_ml}
+            found = {name: sum(window.voxels[v] for v in values) for name, values in organs.items()}
+            missed = {name for name, region in crop.regions.items() if found[name] * grid.voxel_ml < region.least_ml}
             searched = {name: [region.name, *[_BODY] * (name in missed)] for name, region in crop.regions.items()}
             if missed:
                 # Tiles that were laid around a small region may suit the body so badly that starting anew is faster.
@@ -54,5 +57,6 @@ def segment(data: Floats, geometry: Geometry, crop: CropPlan | None, model: Load
                 if len(anew.missing(interior)) < len(window.missing(interior)):
                     window, discarded = anew, len(window.done)
                 window.cover(interior, wanted, limit)
-    counts = len(window.done) + discarded, window.grown, len(TileGrid.around(whole(shape), *tiling))
-    return Segmentation(window.scores, window.votes, searched, *counts)
+    everywhere = len(TileGrid.around(whole(shape), *tiling))
+    tiles = Counter(computed=len(window.done) + discarded, by_growth=window.grown, without_crop=everywhere)
+    return Segmentation(window.scores, window.votes, searched, tiles, runner.name)

@@ -64,8 +64,8 @@ class Options:
     save_probabilities: bool = False
     show_progress: bool = False
 
-    def resolve(self, configuration: Configuration) -> Settings:
-        """Return the settings for a model, or refuse options that do not fit it or each other."""
+    def resolve(self, configuration: Configuration, own_step: float | None = None) -> Settings:
+        """Return the settings for a model, whose tool may have its `own_step`, or refuse options that do not fit."""
         organs = configuration.labels.organs
         if unknown := set(self.organs) - organs.keys():
             raise FBPError(f"The model has no {', '.join(sorted(unknown))}. Its labels are {', '.join(organs)}.")
@@ -75,14 +75,14 @@ class Options:
             raise FBPError("--exact uses no prior and no crop, so it takes neither --atlas nor --localizer.")
         # A network that normalises each tile gives nnU-Net's labels only on nnU-Net's tiles.
         needs_stock_tiles = self.exact or configuration.normalises_tiles
-        step_size = self.step_size or (STOCK_STEP if needs_stock_tiles else FAST_STEP)
+        step_size = self.step_size or own_step or (STOCK_STEP if needs_stock_tiles else FAST_STEP)
         return Settings(
             organs={name: values for name, values in organs.items() if name in (self.organs or organs)},
             prior=self.prior and not self.exact,
             crop=self.crop and not self.exact,
             turn=not self.exact,
             find_orientation=not self.exact,
-            mirror=self.exact if self.tta is None else self.tta,
+            mirror=self.exact and not configuration.zooms if self.tta is None else self.tta,
             step_size=step_size,
             stock_tiles=needs_stock_tiles and step_size <= STOCK_STEP,
             full_precision=self.exact,

@@ -8,8 +8,10 @@ import SimpleITK as sitk
 from atlas import Body, Prior
 from atlas.space import Matrix
 from localizer import OrganBox
-from nnunet_fbp.predict.inputs import InputScan, LoadedModel
+from nnunet_fbp.predict.inputs import InputScan, LoadedModel, LoadedNetwork
 from nnunet_fbp.predict.position.finding import SMALL_WIDTH_MM, Position, find_position, turned_grid
+from nnunet_fbp.predict.scores.block import LabelMap
+from nnunet_fbp.predict.settings import Settings
 from nnunet_fbp.predict.tiles.crop import CropPlan
 from nnunet_fbp.scans.coarse import coarse_copy
 from nnunet_fbp.scans.grid import Grid
@@ -49,14 +51,17 @@ class Survey:
         is_upright = (self.position.is_as_stated or self.is_turned) and not self.position.is_mirrored
         return self.position.has_trunk and is_upright and self.body.width_mm >= SMALL_WIDTH_MM
 
+    def may_crop(self, settings: Settings) -> bool:
+        """Tell whether the scan is to be cropped. A small body takes few tiles anyway."""
+        return settings.crop and self.body.width_mm >= SMALL_WIDTH_MM
+
 
 @dataclass(frozen=True)
 class Placement:
-    """A model's atlases and boxes on one body, in the survey's millimetres, and the crop that follows."""
+    """A model's atlases and boxes on one body, in the survey's millimetres."""
 
     prior: Prior | None = None
     boxes: dict[str, OrganBox] = field(default_factory=dict)
-    crop: CropPlan | None = None
 
     @property
     def sure_boxes(self) -> dict[str, OrganBox]:
@@ -77,11 +82,19 @@ def survey_scan(scan: InputScan, channel: int, *, may_turn: bool) -> Survey:
 
 
 def place_model(survey: Survey, model: LoadedModel) -> Placement:
-    """Register the model's atlases, locate its organs and plan the crop, as far as its settings ask for them."""
-    settings, width_mm = model.settings, survey.body.width_mm
+    """Register the model's atlases and locate its organs, as far as its settings ask for them."""
+    settings = model.settings
     prior = Prior.of(survey.body, model.atlases) if model.atlases and (settings.prior or settings.crop) else None
-    found = Placement(prior, model.locate(survey.coarse) if model.locate and survey.is_usual else {})
-    if not settings.crop or width_mm < SMALL_WIDTH_MM:  # A small body takes few tiles anyway.
-        return found
-    guides = (prior, found.sure_boxes) if survey.is_usual else (None, {})
-    return Placement(prior, found.boxes, CropPlan.of(settings.organs, model.typical_ml, survey.body, *guides))
+    return Placement(prior, model.locate(survey.coarse) if model.locate and survey.is_usual else {})
+
+
+def plan_crop(
+    network: LoadedNetwork, survey: Survey, placement: Placement, coarse: LabelMap | None, model: LoadedModel
+) -> CropPlan | None:
+    """Return where a network is to look first: by the labels of a `coarse` pass, or else by boxes and the atlas."""
+    if not survey.may_crop(model.settings):
+        return None
+    if coarse is not None:
+        return CropPlan.after(coarse, network.organs, network.configuration.labels.organs, survey.body)
+    guides = (placement.prior, placement.sure_boxes) if survey.is_usual else (None, {})
+    return CropPlan.of(network.organs, model.typical_ml, survey.body, *guides)

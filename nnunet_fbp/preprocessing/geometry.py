@@ -29,6 +29,8 @@ class Geometry:
     def of(cls, channels: Sequence[sitk.Image], configuration: Configuration) -> Self:
         """Lay the network's grid over a scan, exactly as nnU-Net would."""
         uncut = cls.on(Grid.of(channels[0]), configuration)
+        if configuration.zooms:
+            return uncut
         crop = nonzero_box([uncut.view(sitk.GetArrayViewFromImage(channel)) for channel in channels])
         return cls.on(uncut.grid, configuration, crop)
 
@@ -45,8 +47,8 @@ class Geometry:
         sizes = list(zip(shape_of(crop), shape, strict=True)) if shape else sizes
         inward = zip(sizes, configuration.image_interpolation.orders(from_mm, to_mm), strict=True)
         outward = zip(sizes, configuration.score_interpolation.orders(to_mm, from_mm), strict=True)
-        to_network = tuple(AxisMap(native, network, order) for (native, network), order in inward)
-        to_scan = tuple(AxisMap(network, native, order) for (native, network), order in outward)
+        to_network = tuple(AxisMap(native, network, order, configuration.zooms) for (native, network), order in inward)
+        to_scan = tuple(AxisMap(network, native, order, configuration.zooms) for (native, network), order in outward)
         return cls(grid, axes, flipped, crop, to_network, to_scan)
 
     @property
@@ -69,8 +71,7 @@ class Geometry:
         index_map = np.zeros((4, 4))  # from the network's (x, y, z) index to the scan's
         index_map[3, 3] = 1
         for i, (axis, side, resized) in enumerate(zip(self.axes, self.crop, self.inward, strict=True)):
-            step = resized.size_in / resized.size_out
-            first = side.start + step / 2 - 0.5
+            step, first = resized.step, side.start + resized.first
             if i in self.flipped:
                 step, first = -step, self.grid.shape_zyx[axis] - 1 - first
             index_map[2 - axis, [2 - i, 3]] = step, first

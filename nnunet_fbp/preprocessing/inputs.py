@@ -29,7 +29,7 @@ def network_input(
     for target, array, channel in zip(result, arrays, configuration.channels, strict=False):
         if channel.masked and channel.scheme == "ZScoreNormalization":
             array, channel = _z_scored_in_mask(array, arrays), replace(channel, scheme="NoNormalization")
-        _resample_channel(array, channel, geometry, target)
+        _resample_channel(array, channel, geometry, target, configuration.zooms)
     if previous is not None:
         result[len(arrays) :] = previous_stage_masks(previous, geometry, configuration)
     return result
@@ -41,13 +41,17 @@ def previous_stage_masks(previous: sitk.Image, geometry: Geometry, configuration
     return [labels == value for value in configuration.previous_labels]
 
 
-def _resample_channel(array: NDArray[Any], channel: Channel, geometry: Geometry, target: Floats) -> None:
+def _resample_channel(array: NDArray[Any], channel: Channel, geometry: Geometry, target: Floats, zooms: bool) -> None:
     low, high, offset, scale = map(float, _normalisation(array, channel))
-    bounds = [np.broadcast_to(own.clip(low, high), geometry.shape) for own in _spline_bounds(array, geometry.inward)]
+    is_spline = any(axis.order > 1 for axis in geometry.inward)
+    extremes = _spline_bounds(array, geometry.inward) if is_spline else np.array([low, high], np.float32)
+    bounds = [np.broadcast_to(own.clip(low, high), geometry.shape) for own in extremes]
 
     def fill(box: Box) -> None:
         slab = array[support(geometry.inward, box)].astype(np.float32, order="C")
-        slab = resample(slab.clip(low, high, out=slab), geometry.inward, box)
+        slab = resample(slab if zooms else slab.clip(low, high, out=slab), geometry.inward, box)
+        if zooms:  # TotalSegmentator cuts the fractions off. Whole numbers must survive the rounding of float32.
+            np.trunc(slab * np.float32(1 + 1e-6), out=slab)
         slab.clip(bounds[0][box], bounds[1][box], out=slab)
         slab -= offset
         np.divide(slab, max(scale, _LEAST_STD), out=target[box])

@@ -35,11 +35,33 @@ def _interpolant(offset: NDArray[np.float64], order: int) -> NDArray[np.float64]
 
 @dataclass(frozen=True)
 class AxisMap:
-    """How one axis is resampled. `order` is 0 (nearest), 1 (linear) or 3 (cubic spline)."""
+    """How one axis is resampled. `order` is 0 (nearest), 1 (linear) or 3 (cubic spline).
+
+    With `zooms`, the first and last voxels of both grids coincide, as in `scipy.ndimage.zoom`.
+    """
 
     size_in: int
     size_out: int
     order: int = 1
+    zooms: bool = False
+
+    @property
+    def step(self) -> float:
+        """The input voxels from one output voxel to the next."""
+        return (self.size_in - 1) / (self.size_out - 1) if self._is_zoom else self.size_in / self.size_out
+
+    @property
+    def first(self) -> float:
+        """The place of the first output voxel among the input's."""
+        return 0 if self._is_zoom else self.step / 2 - 0.5
+
+    @property
+    def _is_zoom(self) -> bool:
+        return self.zooms and min(self.size_in, self.size_out) > 1
+
+    def matrix(self, side: slice) -> Floats:
+        """Return the weights that take `support(side)` to these output voxels."""
+        return _band(self, side.start, side.stop)[1]
 
     def support(self, side: slice) -> slice:
         """Return the input voxels that these output voxels depend on."""
@@ -49,7 +71,8 @@ class AxisMap:
 @lru_cache(maxsize=1024)
 def _band(axis: AxisMap, start: int, stop: int) -> tuple[slice, Floats]:
     order = axis.order if axis.size_in != axis.size_out else 0
-    position = (np.arange(start, stop)[:, None] + 0.5) * (axis.size_in / axis.size_out) - 0.5
+    index = np.arange(start, stop)[:, None]
+    position = index * axis.step if axis.zooms else (index + 0.5) * axis.step - 0.5  # Ties fall by these roundings.
     taps = np.floor(position).astype(int) + np.arange(1 - _REACH[order], _REACH[order] + 1)
     weights = _interpolant(position - taps, order)
     rows, used = np.nonzero(weights)

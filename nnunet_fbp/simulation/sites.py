@@ -12,6 +12,7 @@ import SimpleITK as sitk
 
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import Json, write_json
+from nnunet_fbp._support.threads import thread_map
 from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.scans.volumes import write_volume
 from nnunet_fbp.simulation.phantom import make_phantom
@@ -57,10 +58,11 @@ class Workspace:
     ) -> Path:
         """Write a dataset of one CT channel, and return its folder."""
         folder = self.folder / "raw" / name
+        files = []
         for part, members in (("Tr", cases), ("Ts", test or {})):
             for case, (scan, truth) in members.items():
-                write_volume(scan, folder / f"images{part}" / f"{case}_0000.nii.gz")
-                write_volume(truth, folder / f"labels{part}" / f"{case}.nii.gz")
+                files += [(scan, f"images{part}/{case}_0000.nii.gz"), (truth, f"labels{part}/{case}.nii.gz")]
+        thread_map(lambda file: write_volume(file[0], folder / file[1]), files)
         description = {"channel_names": {"0": "CT"}, "labels": {"background": 0, **labels}, "numTraining": len(cases)}
         write_json(description | {"file_ending": ".nii.gz", "fbp": options}, folder / "dataset.json")
         return folder

@@ -1,14 +1,15 @@
 """Training a localizer on datasets and folders, into a file or a model folder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import SimpleITK as sitk
 
 from localizer import Design, Localizer, LocalizerError, OrganBox
-from localizer.boxes import boxes_of_labels, read_boxes
+from localizer.boxes import boxes_of_labels, read_annotation
 from nnunet_fbp._support.batch import progress
+from nnunet_fbp._support.cores import cpu_count
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import replacing, write_bytes
 from nnunet_fbp._support.memory import keep_freed_memory
@@ -22,7 +23,9 @@ from nnunet_fbp.scans.volumes import VolumeFile
 if TYPE_CHECKING:
     from localizer.training import Recipe
 
-BoxedScan = Callable[[], tuple[sitk.Image, dict[str, OrganBox]]]
+_MOST_LOADERS = 12
+
+BoxedScan = Callable[[], tuple[sitk.Image, Mapping[str, OrganBox | None]]]
 
 
 def train_localizer(
@@ -59,9 +62,16 @@ def train_localizer(
     checkpoint = place.with_name(f"{place.name}.resume")
     checkpoint.parent.mkdir(parents=True, exist_ok=True)
     keep_freed_memory()
-    bf16 = hardware.has_bf16(chosen)
+    bf16, loaders = hardware.has_bf16(chosen), 0 if chosen.type == "cpu" else min(cpu_count(), _MOST_LOADERS)
     localizer = train(
-        examples, design, recipe, validation=held_out, checkpoint=checkpoint, device=str(chosen), bf16=bf16
+        examples,
+        design,
+        recipe,
+        validation=held_out,
+        checkpoint=checkpoint,
+        device=str(chosen),
+        bf16=bf16,
+        loaders=loaders,
     )
     if output:
         write_bytes(localizer.to_bytes(stamp), output)
@@ -89,7 +99,7 @@ def boxed_scans(source: Path | str) -> dict[str, BoxedScan]:
         return {case.name: from_masks(case) for case in dataset.cases}
 
     def from_file(case: Case, path: Path) -> BoxedScan:
-        return lambda: (case.read()[0].image, read_boxes(path))
+        return lambda: (case.read()[0].image, read_annotation(path))
 
     found = {}
     for case in find_cases(source):

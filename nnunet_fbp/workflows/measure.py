@@ -16,8 +16,8 @@ from nnunet_fbp.adaptation.decision import Target
 from nnunet_fbp.adaptation.measuring import Reference, measure_scan
 from nnunet_fbp.adaptation.steps import Match
 from nnunet_fbp.evaluation.runs import Run, description_of
-from nnunet_fbp.model.folder import Model
 from nnunet_fbp.model.labels import Labels, Organs
+from nnunet_fbp.model.parts import dataset_of
 from nnunet_fbp.predict.measurements import Densities, measure_organs, table_rows
 from nnunet_fbp.scans.cases import Case, as_labels, read_labels
 from nnunet_fbp.scans.finding import find_cases
@@ -81,7 +81,7 @@ def measure(
         else None
     )
     run = Run(Path(labels)) if isinstance(labels, Path | str) else None
-    description = Model.open(model).dataset if model else description_of(run) if run else {}
+    description = dataset_of(model) if model else description_of(run) if run else {}
     organs = Labels.from_dataset(description).organs if "labels" in description else None
     if isinstance(scans, Path | str):
         cases = find_cases(scans, series=series, exclude=run.path if run and run.path.is_dir() else None)

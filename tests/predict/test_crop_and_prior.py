@@ -10,8 +10,7 @@ from localizer import Localizer, OrganBox
 from localizer.boxes import boxes_of_labels
 from nnunet_fbp import FBPError, Predictor
 from nnunet_fbp._support.files import write_bytes
-from nnunet_fbp.model.labels import Labels
-from nnunet_fbp.predict.anatomy import box_name
+from nnunet_fbp.model.labels import Labels, same_name
 from nnunet_fbp.predict.locating import compiled
 from nnunet_fbp.simulation.phantom import LABELS
 from tests.support.bodies import array, like, torso
@@ -119,7 +118,7 @@ def test_a_stock_model_takes_an_atlas_and_a_table_of_boxes_but_only_ones_that_fi
 def test_labels_find_boxes_by_their_words():
     names = "kidney_left", "bladder", "liver"
     assert [
-        box_name(label, names) for label in ("Left Kidney", "kidney-L", "urinary_bladder", "liver_tumor", "kidney")
+        same_name(label, names) for label in ("Left Kidney", "kidney-L", "urinary_bladder", "liver_tumor", "kidney")
     ] == [*("kidney_left", "kidney_left", "bladder", None, None)]
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnunet_fbp.model.folder import Model
-from nnunet_fbp.predict.engines.ensemble import Ensemble
+from nnunet_fbp.predict.devices.host import Ensemble
 from nnunet_fbp.predict.engines.loading import Engine
 from nnunet_fbp.predict.inputs import InputScan, LoadedModel
 from nnunet_fbp.predict.pipeline import run_pipeline
@@ -40,7 +40,7 @@ def run(model, wanted=None, runner_up=None, boxes=None, atlases=(), labels=None,
     ensemble = Ensemble([Engine("", lambda tile, fold=fold: oracle(tile, fold)) for fold in folds])
     locate = boxes if boxes is None or callable(boxes) else lambda _: boxes
     prediction = run_pipeline(
-        lambda: Given([scan]), lambda: LoadedModel(configuration, settings, ensemble, atlases, locate)
+        lambda: Given([scan]), lambda: LoadedModel.of(configuration, settings, ensemble, atlases, locate)
     )
     assert len(seen) == len(folds) * prediction.record["tiles"]["computed"]
     return array(prediction.labels), prediction.record

@@ -25,9 +25,12 @@ class Options(Schedule):
     boxes: dict[str, str] = {}
     batch_size: int = Field(4, ge=2, le=256)
     base_model: str | None = Field(default=None, min_length=1)
+    keep_base_labels: bool = False
 
     @model_validator(mode="after")
     def _check_base_model(self) -> Self:
         if self.base_model and (given := self.model_fields_set & {"spacing_mm", "patch_size", "network", "features"}):
             raise ValueError(f"base_model sets {', '.join(sorted(given))}, which must be left out")
+        if self.keep_base_labels and not self.base_model:
+            raise ValueError("keep_base_labels needs a base_model")
         return self

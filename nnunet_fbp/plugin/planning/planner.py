@@ -1,6 +1,5 @@
 """FBPPlanner: measures both sites' kernels, and plans one small-patch 3-D configuration."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ from nnunet_fbp.model.folder import Model
 from nnunet_fbp.model.plans import FineTuning, PluginPlans, Schedule
 from nnunet_fbp.plugin import workspace
 from nnunet_fbp.plugin.planning.architecture import plan_architecture, taken_from
+from nnunet_fbp.plugin.planning.base_model import complete_labels, fine_tuning, joined_profile
 from nnunet_fbp.plugin.planning.measuring import CaseFingerprint, Sample, fingerprint_cases, intensities, sample_of
 from nnunet_fbp.plugin.planning.options import Options
 from nnunet_fbp.scans.cases import Case
@@ -62,6 +62,7 @@ class FBPPlanner(ExperimentPlanner):
         """Measure, decide, tell the user and save the plans."""
         target, base = self._target(), self._base_model()
         shared, shared_configuration = taken_from(base, self.raw.channel_count) if base else ({}, {})
+        tuning = fine_tuning(base, self.raw, keep_base_labels=self.options.keep_base_labels) if base else None
         scans = list(fingerprint_cases(self.raw).values())
         measurements = [scan.kernels[self.raw.ct_channels[0]] for scan in scans]
         adaptation = self._adaptation(Profile.of(measurements), target)
@@ -82,20 +83,25 @@ class FBPPlanner(ExperimentPlanner):
             "label_manager": "LabelManager",
             "foreground_intensity_properties_per_channel": statistics,
             **shared,
-            "fbp": self._section(adaptation, base).as_json(),
+            "fbp": self._section(adaptation, base, tuning).as_json(),
         }
-        write_json(self.raw.description, workspace.preprocessed_folder(self.dataset_name) / "dataset.json")
+        labelled = self.raw
+        if base and tuning and tuning.added_labels:
+            labelled = complete_labels(self.raw, base, tuning.added_labels, workspace.completed_folder(self.plans))
+        write_json(labelled.description, workspace.preprocessed_folder(self.dataset_name) / "dataset.json")
         path = workspace.save_plans(self.plans)
         spacing = " × ".join(f"{mm:g}" for mm in configuration["spacing"][::-1])
         print(*_describe(adaptation, filters), sep="\n")
         patch = " × ".join(map(str, configuration["patch_size"][::-1]))
         print(f"The network will see patches of {patch} voxels at {spacing} mm.\nPlans: {path}")
-        if base:
-            print(f"Train with -pretrained_weights {shlex.quote(str(base.folds[0].path))}")
+        if base and tuning:
+            workspace.note_base_model(self.plans, base.folds[0].path)
+            new = [name for name, head in zip(labelled.labels.names, tuning.heads, strict=True) if head is None]
+            print("Training will start from the base model.", f"New to it: {', '.join(new)}." if new else "")
         return self.plans
 
-    def _section(self, adaptation: TrainingAdaptation, base: Model | None) -> PluginPlans:
-        seen = adaptation.trained_profile()
+    def _section(self, adaptation: TrainingAdaptation, base: Model | None, tuning: FineTuning | None) -> PluginPlans:
+        seen = joined_profile(adaptation.trained_profile(), base.profile if base else None)
         if base and base.plans["image_reader_writer"] not in REORIENTING_READERS:
             orientation = base.configuration.orientation or adaptation.training.orientation
             seen = seen.model_copy(update={"orientation": orientation})
@@ -104,7 +110,7 @@ class FBPPlanner(ExperimentPlanner):
             profile=seen,
             schedule=Schedule(**self.options.model_dump(include=set(Schedule.model_fields))),
             boxes=self.options.boxes,
-            base_model=FineTuning(same_labels=base.configuration.labels == self.raw.labels) if base else None,
+            base_model=tuning,
         )
 
     def _base_model(self) -> Model | None:

@@ -42,7 +42,10 @@ class FBPPreprocessor(DefaultPreprocessor):
             Dataset.named(name),
             read_json(workspace.preprocessed_folder(name) / f"{plans_identifier}.json"),
         )
-        manager, adaptation = PlansManager(plans), PluginPlans.model_validate(plans["fbp"]).adaptation
+        manager, section = PlansManager(plans), PluginPlans.model_validate(plans["fbp"])
+        adaptation = section.adaptation
+        if section.base_model and section.base_model.added_labels:
+            dataset = Dataset(dataset.folder, read_json(workspace.preprocessed_folder(name) / "dataset.json"))
         values = manager.get_configuration(configuration_name).configuration
         configuration = Configuration.from_plans(plans, configuration_name, dataset.description)
         folder = workspace.preprocessed_folder(name) / values["data_identifier"]

@@ -38,7 +38,7 @@ class KernelTransform(ImageOnlyTransform):
         if sigma_mm := params["sigma_mm"]:
             slices = img.movedim(self.axis + 1, 1)
             size = tuple(slices.shape[-2:])
-            gain = torch.from_numpy(KernelFilter.gaussian(sigma_mm).on_grid(size, self.pixel_mm))
+            gain = torch.from_numpy(KernelFilter.gaussian(sigma_mm).on_grid(size, self.pixel_mm)).to(img.device)
             noise_hu = _MOST_NOISE_HU * max(0, sigma_mm / AUGMENTED_SIGMA_MM[0]) * np.random.uniform(0.5, 1.5)
             for channel, hu_per_unit in self.hu_per_unit.items():
                 slices[channel] = torch.fft.irfft2(torch.fft.rfft2(slices[channel]) * gain, size)

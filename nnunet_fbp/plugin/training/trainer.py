@@ -1,6 +1,8 @@
 """FBPTrainer: nnU-Net's training on FBPPlanner's data, fit for a CPU."""
 
 import os
+import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,29 +20,31 @@ from atlas import Atlas, AtlasError
 from nnunet_fbp._support import hardware
 from nnunet_fbp._support.cores import cpu_count
 from nnunet_fbp._support.errors import FBPError
-from nnunet_fbp._support.files import Json, replacing
+from nnunet_fbp._support.files import Json, replacing, write_json
 from nnunet_fbp._support.memory import keep_freed_memory
 from nnunet_fbp.model.checkpoint import as_attachment, build_network
 from nnunet_fbp.model.configuration import Configuration
-from nnunet_fbp.model.folder import ATLAS_KEY
+from nnunet_fbp.model.folder import ATLAS_KEY, Model
+from nnunet_fbp.model.labels import Labels, same_name
 from nnunet_fbp.model.plans import PluginPlans
 from nnunet_fbp.plugin import workspace
 from nnunet_fbp.plugin.training import cpu
-from nnunet_fbp.plugin.training.finetuning import load_weights, take_over_loading
+from nnunet_fbp.plugin.training.batches import Batches
+from nnunet_fbp.plugin.training.finetuning import fit_heads, inherited_atlas, load_weights, take_over_loading
 from nnunet_fbp.plugin.training.kernel_augmentation import with_kernel_transform
 from nnunet_fbp.plugin.training.optimizer import Muon
-from nnunet_fbp.plugin.training.strong_augmentation import strong_transforms
+from nnunet_fbp.plugin.training.schedule import FOLDS, Clock, small_split
 from nnunet_fbp.plugin.training.validation import Preprocessed
+from nnunet_fbp.predict.devices.choosing import load_runner
 from nnunet_fbp.predict.engines.conversion import Network
-from nnunet_fbp.predict.engines.ensemble import Ensemble
-from nnunet_fbp.predict.engines.loading import load_engine
 from nnunet_fbp.predict.inputs import LoadedModel
 from nnunet_fbp.predict.settings import Options
 
-_LEARNING_RATE = 6e-3
-_FINE_TUNING_RATE = 5e-4
-_WEIGHT_DECAY = 0.03
+_LEARNING_RATES = {"muon": (6e-3, 5e-4), "sgd": (1e-2, 1e-3)}  # from scratch, and in fine-tuning
+_MUON_DECAY = 0.03
 _FREEZE_NORM_AFTER = 0.3  # of the epochs
+_SECONDS_BETWEEN_PLOTS = 120
+_NOTICEABLE_DICE = 0.005
 _LOADERS = "nnUNet_n_proc_DA"
 _CASES_BETWEEN_BARRIERS = 20  # as in nnU-Net. GPUs that drift further apart run into the timeout of NCCL.
 _CORES_PER_LOADER = 4  # On a CPU, the network needs most of the cores itself.
@@ -77,10 +81,12 @@ class FBPTrainer(nnUNetTrainer):
         self.probabilistic_oversampling = True
         self._base, self._varies_kernel = section.base_model, section.adaptation.method == "augment"
         self._lacks_base_weights = bool(self._base)
+        self._heads: list[int | None] = []
         take_over_loading(lambda network: network is self.network, self._load_pretrained)
-        self.initial_lr = schedule.learning_rate or (_FINE_TUNING_RATE if self._base else _LEARNING_RATE)
-        self.weight_decay = _WEIGHT_DECAY
-        self.save_every = 1
+        self.initial_lr = schedule.learning_rate or _LEARNING_RATES[schedule.optimizer][bool(self._base)]
+        self._clock = Clock(schedule.minutes, schedule.epochs) if schedule.minutes else None
+        self.save_every, self._plotted = 1, time.monotonic()
+        self.logger.plot_progress_png = partial(self._plot_seldom, self.logger.plot_progress_png)
         self._reseed()
 
     def _reseed(self) -> None:
@@ -92,10 +98,20 @@ class FBPTrainer(nnUNetTrainer):
             torch.manual_seed(int(seed[0]))
 
     def _load_pretrained(self, path: Path) -> None:
-        with_heads = bool(self._base and self._base.same_labels)
-        load_weights(self._bare_network(), path, with_heads=with_heads)
-        self.print_to_log_file(f"Starting from pretrained weights, with {'their' if with_heads else 'new'} heads.")
+        outputs = range(self.label_manager.num_segmentation_heads)
+        base = self._base
+        self._heads = list(outputs if base and base.same_labels else base.heads if base else ())
+        load_weights(self._bare_network(), path, self._heads)
+        kept = sum(head is not None for head in self._heads)
+        self.print_to_log_file(
+            f"Starting from pretrained weights, with their heads for {kept} of {len(outputs)} outputs."
+        )
         self._lacks_base_weights = False
+
+    def _base_model(self) -> Model | None:
+        """Return the model that the plans fine-tune, if it is at hand."""
+        path = workspace.base_checkpoint(self.plans_manager.plans) if self._base else None
+        return Model.open(path.parents[1], [path.parent.name.removeprefix("fold_")], path.name) if path else None
 
     def _bare_network(self) -> torch.nn.Module:
         """Return the network without the wrappers of training."""
@@ -103,7 +119,7 @@ class FBPTrainer(nnUNetTrainer):
         return getattr(module, "_orig_mod", module)
 
     def configure_optimizers(self) -> tuple[torch.optim.Optimizer, PolyLRScheduler]:
-        """Return Muon on nnU-Net's schedule. Its SGD needs more steps than a CPU user can give."""
+        """Return Muon or nnU-Net's SGD, on nnU-Net's schedule."""
         # This is nnU-Net's only call between building the network and wrapping it for several GPUs.
         self.network.to(memory_format=torch.channels_last_3d)
         precision = torch.bfloat16 if hardware.has_bf16(self.device) else torch.float32
@@ -111,7 +127,11 @@ class FBPTrainer(nnUNetTrainer):
             cpu.keep_channels_last(self.network)
             if precision == torch.bfloat16:
                 cpu.compute_in_bf16(self.network)
-        optimizer = Muon(self.network.parameters(), self.initial_lr, self.weight_decay, precision)
+        elif self._configuration().normalises_tiles:  # torch's instance norm would turn each feature map back.
+            self.network.to(memory_format=torch.contiguous_format)
+        if self._schedule.optimizer == "sgd":
+            return super().configure_optimizers()  # type: ignore[no-any-return]
+        optimizer = Muon(self.network.parameters(), self.initial_lr, _MUON_DECAY, precision)
         return optimizer, PolyLRScheduler(optimizer, self.initial_lr, self.num_epochs)
 
     def configure_rotation_dummyDA_mirroring_and_inital_patch_size(self) -> tuple[Any, ...]:  # noqa: N802
@@ -124,13 +144,46 @@ class FBPTrainer(nnUNetTrainer):
         """Freeze batch norm early. A few small patches have statistics unlike those of prediction."""
         super().on_train_epoch_start()
         self._reseed()
+        if self._clock:
+            self._plan_epoch(self._clock)
         if self._base or self.current_epoch >= _FREEZE_NORM_AFTER * self.num_epochs:
             for module in self.network.modules():
                 if isinstance(module, _BatchNorm):
                     module.eval()
 
+    def _plan_epoch(self, clock: Clock) -> None:
+        """Set an epoch's steps by the time left. Its end is timed here, so that writing its checkpoint counts."""
+        starts, ends = (self.logger.get_value(f"epoch_{kind}_timestamps", None) for kind in ("start", "end"))
+        if clock.has_started:
+            ends[-1] = starts[-1]
+        steps = clock.steps(np.subtract(ends, starts[: len(ends)]).tolist())
+        steps = min(self._gathered(steps))
+        self.num_iterations_per_epoch, self.num_val_iterations_per_epoch = steps, max(1, steps // 30)
+        self.print_to_log_file(f"Steps: {steps}")
+
+    def _gathered(self, value: int) -> list[int]:
+        """Return a number from every GPU of the run."""
+        values = [value] * (distributed.get_world_size() if self.is_ddp else 1)
+        if self.is_ddp:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def do_split(self) -> Any:
+        """Make a split of fewer cases than nnU-Net's five folds need."""
+        names, path = self._preprocessed().names, Path(self.preprocessed_dataset_folder_base, "splits_final.json")
+        if len(names) < FOLDS and not path.exists():
+            write_json(small_split(names), path)
+        return super().do_split()
+
     def get_dataloaders(self) -> Any:
-        """Leave a CPU's cores to the network, unless the user has set the number of loaders."""
+        """Return our batches for strong augmentation. nnU-Net's loaders leave a CPU's cores to the network."""
+        if self._schedule.augmentation == "strong":
+            how = self.batch_size, self._schedule.organ_share, self._get_deep_supervision_scales()
+            batches = Batches(self._configuration(), *how, self.label_manager.ignore_label, self._varies_kernel)
+            training, validation = self.get_tr_and_val_datasets()
+            return batches.of(training, self.device, augmented=True), batches.of(
+                validation, self.device, augmented=False
+            )
         if self.device.type != "cpu" or _LOADERS in os.environ:
             return super().get_dataloaders()
         os.environ[_LOADERS] = str(cpu_count() // _CORES_PER_LOADER)
@@ -140,33 +193,49 @@ class FBPTrainer(nnUNetTrainer):
             del os.environ[_LOADERS]
 
     def get_training_transforms(self, *args: Any, **kwargs: Any) -> Any:
-        """Add to nnU-Net's augmentation what the plans ask for."""
+        """Add to nnU-Net's augmentation the change of kernel, if the plans ask for it."""
         transforms, configuration = super().get_training_transforms(*args, **kwargs), self._configuration()
-        if self._schedule.augmentation == "strong":
-            transforms.transforms = strong_transforms(transforms.transforms, configuration)
         if self._varies_kernel:
             transforms.transforms = with_kernel_transform(transforms.transforms, configuration)
         return transforms
 
     def on_train_start(self) -> None:
-        """Build the fold's atlas from its training cases. Every checkpoint then carries it."""
+        """Take the base's weights, and give the fold its atlas. Every checkpoint then carries that."""
+        base = self._base_model() if self.current_epoch == 0 else None
         if self._lacks_base_weights and self.current_epoch == 0:
-            raise FBPError("These plans fine-tune a base_model. Give its checkpoint with -pretrained_weights.")
+            if base is None:
+                raise FBPError("The base_model is no longer where it was planned. Give it with -pretrained_weights.")
+            if not self.was_initialized:
+                self.initialize()
+            self._load_pretrained(base.folds[0].path)
         super().on_train_start()
-        if ATLAS_KEY not in self.my_init_kwargs:
-            try:
-                atlas = self._preprocessed().atlas(self.do_split()[0], self._configuration().labels.by_name)
-            except AtlasError as error:
-                self.print_to_log_file(f"The model will have no atlas. {error}")
-                return
+        is_changed = self._base and not self._base.same_labels and any(self._heads)
+        if is_changed and not (self.label_manager.has_regions or self.is_ddp):
+            fit_heads(self._bare_network(), self.dataloader_train, self._heads, self.label_manager.ignore_label)
+        if ATLAS_KEY not in self.my_init_kwargs and (atlas := self._atlas(base)):
             self.my_init_kwargs[ATLAS_KEY] = as_attachment(atlas.to_bytes())
             unlimited = f" It puts no limit on {', '.join(atlas.unlimited)}." if atlas.unlimited else ""
-            self.print_to_log_file(f"Built an atlas from {atlas.scans} training scans.{unlimited}")
+            self.print_to_log_file(f"The model has an atlas from {atlas.scans} training scans.{unlimited}")
+
+    def _atlas(self, base: Model | None) -> Atlas | None:
+        names, labels = sorted(set(self.do_split()[0])), self._configuration().labels
+        try:
+            inherited = base and inherited_atlas(base, labels, len(names))
+            return inherited or self._preprocessed().atlas(names, labels.by_name)
+        except AtlasError as error:
+            self.print_to_log_file(f"The model will have no atlas. {error}")
+            return None
+
+    def _plot_seldom(self, plot: Callable[[str], None], folder: str) -> None:
+        """nnU-Net's plot takes seconds, which is as long as a short epoch."""
+        if time.monotonic() - self._plotted > _SECONDS_BETWEEN_PLOTS or self.current_epoch == self.num_epochs - 1:
+            plot(folder)
+            self._plotted = time.monotonic()
 
     def perform_actual_validation(self, save_probabilities: bool = False) -> None:
         """Predict the validation cases as nnUNetv2_predict_fbp would, and score them as nnU-Net does."""
         output, data = Path(self.output_folder, "validation"), self._preprocessed()
-        model = self._loaded(Options(save_probabilities=save_probabilities))
+        model = self._trained(Options(save_probabilities=save_probabilities))
         names, ranks = self.do_split()[1], distributed.get_world_size() if self.is_ddp else 1
         for first in range(0, len(names), ranks * _CASES_BETWEEN_BARRIERS):
             for name in names[first + self.local_rank : first + ranks * _CASES_BETWEEN_BARRIERS : ranks]:
@@ -175,37 +244,68 @@ class FBPTrainer(nnUNetTrainer):
             if self.is_ddp:
                 distributed.barrier()
         if self.local_rank == 0:
-            labels = self.label_manager
+            labels, added = self.label_manager, self._base.added_labels.values() if self._base else ()
             metrics = compute_metrics_on_folder(
                 str(data.truth_folder),
                 str(output),
                 str(output / "summary.json"),
                 self.plans_manager.image_reader_writer_class(),
                 data.ending,
-                labels.foreground_regions if labels.has_regions else labels.foreground_labels,
+                labels.foreground_regions
+                if labels.has_regions
+                else [v for v in labels.foreground_labels if v not in added],
                 labels.ignore_label,
                 num_processes=max(1, cpu_count() // _CORES_PER_LOADER),
             )
             self.logger.log_summary("final_val/foreground_dice", metrics["foreground_mean"]["Dice"])
             self.print_to_log_file("Mean Validation Dice: ", metrics["foreground_mean"]["Dice"])
+            if (base := self._base_model()) and (unseen := sorted(set(names) - set(self.do_split()[0]))):
+                self._compare_with(base, model, unseen)
+
+    def _compare_with(self, base: Model, tuned: LoadedModel, names: list[str]) -> None:
+        """Say whether fine-tuning gained, on the organs that both models know."""
+        data, truth, means = self._preprocessed(), tuned.labels.organs, []
+        shared = {name: own for name in truth if (own := same_name(name, base.configuration.labels.organs))}
+        before = self._loaded(Options(), partial(base.network, base.folds[0]), base.configuration.labels, base.atlases)
+        for model in (before, tuned):
+            organs = {
+                name: (truth[name], model.labels.organs[own if model is before else name])
+                for name, own in shared.items()
+            }
+            if not (scores := [score for name in names for score in data.dice(model, name, organs)]):
+                return
+            means.append(float(np.mean(scores)))
+        figures = f"mean Dice {means[1]:.3f}, and the base model {means[0]:.3f}"
+        self.print_to_log_file(f"On the {len(names)} held-out cases, the fine-tuned model has {figures}.")
+        if means[1] < means[0] - _NOTICEABLE_DICE:
+            self.print_to_log_file("WARNING: Fine-tuning made the model worse. Keep the base model, or add cases.")
 
     def _configuration(self) -> Configuration:
         return Configuration.from_plans(self.plans_manager.plans, self.configuration_name, self.dataset_json)
 
     def _preprocessed(self) -> Preprocessed:
-        return Preprocessed(Path(self.preprocessed_dataset_folder), self.dataset_json["file_ending"])
+        completed = (
+            workspace.completed_folder(self.plans_manager.plans) if self._base and self._base.added_labels else None
+        )
+        return Preprocessed(Path(self.preprocessed_dataset_folder), self.dataset_json["file_ending"], completed)
 
-    def _loaded(self, options: Options) -> LoadedModel:
+    def _trained(self, options: Options) -> LoadedModel:
         """Return a plain copy of the network, as the pipeline takes it."""
         configuration, weights = self._configuration(), self._bare_network().state_dict()
         content = {"network_weights": weights, "trainer_name": type(self).__name__, "init_args": self.my_init_kwargs}
         build = partial(build_network, content, configuration, self.plans_manager.plans, self.dataset_json)
-        engine = load_engine(Network(build, (configuration.input_count, *configuration.patch_size)), str(self.device))
         stored = self.my_init_kwargs.get(ATLAS_KEY)
         atlases = [] if stored is None else [Atlas.from_bytes(stored.cpu().numpy().tobytes())]
+        return self._loaded(options, build, configuration.labels, atlases)
+
+    def _loaded(
+        self, options: Options, build: Callable[[], torch.nn.Module], labels: Labels, atlases: list[Atlas]
+    ) -> LoadedModel:
+        configuration = replace(self._configuration(), labels=labels)
         # The data are preprocessed already, in the orientation that the network was trained on.
         settings = replace(options.resolve(configuration), turn=False, find_orientation=False)
-        return LoadedModel(configuration, settings, Ensemble([engine]), atlases)
+        networks = [Network(build, (configuration.input_count, *configuration.patch_size))]
+        return LoadedModel.of(configuration, settings, load_runner(networks, str(self.device)), atlases)
 
     def save_checkpoint(self, filename: str) -> None:
         """Write a checkpoint whole, so that a run that is killed can always continue."""

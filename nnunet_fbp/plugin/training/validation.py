@@ -1,14 +1,16 @@
 """A fold's atlas and its final validation, both from preprocessed data alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import SimpleITK as sitk
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 
 from atlas import Atlas, build_atlas
 from nnunet_fbp._support.floats import Floats
+from nnunet_fbp.evaluation.metrics import dice
 from nnunet_fbp.model.configuration import Configuration
 from nnunet_fbp.plugin import workspace
 from nnunet_fbp.predict.inputs import InputScan, LoadedModel
@@ -22,15 +24,21 @@ from nnunet_fbp.scans.outputs import ResultFiles, record_path
 
 @dataclass(frozen=True)
 class Preprocessed:
-    """The folder of one configuration's data, and the ending of the dataset's files."""
+    """The folder of one configuration's data, the files' ending, and the folder of any labels that a base completed."""
 
     folder: Path
     ending: str
+    completed_folder: Path | None = None
 
     @property
     def truth_folder(self) -> Path:
         """Where nnU-Net keeps a copy of the label maps."""
         return self.folder.parent / "gt_segmentations"
+
+    @property
+    def names(self) -> list[str]:
+        """The cases."""
+        return sorted(nnUNetDatasetBlosc2.get_identifiers(str(self.folder)))
 
     def survey_scan(self, name: str) -> sitk.Image:
         """Return a case's coarse copy in HU."""
@@ -40,19 +48,30 @@ class Preprocessed:
         """Return the atlas of some cases."""
 
         def read(name: str) -> tuple[sitk.Image, sitk.Image]:
-            truth = read_labels(self.truth_folder / f"{name}{self.ending}").image
+            truth = read_labels((self.completed_folder or self.truth_folder) / f"{name}{self.ending}").image
             return self.survey_scan(name), Grid.of(truth).upright.image(sitk.GetArrayViewFromImage(truth))
 
         return build_atlas(map(read, names), labels)
 
     def predict(self, model: LoadedModel, name: str, output: Path) -> None:
         """Write a case's labels and record, and its probabilities if the model's settings keep them."""
-        case = Case(name, (volume_file(self.truth_folder / f"{name}{self.ending}"),))
-        truth = read_labels(case.paths[0])
-        scan = _PreprocessedScan([truth.image], nifti_header=truth.nifti_header, data=self, name=name)
+        case, scan = Case(name, (volume_file(self.truth_folder / f"{name}{self.ending}"),)), self._scan(name)
         files = ResultFiles.of(case, output / f"{name}{self.ending}", probabilities=model.settings.save_probabilities)
         files = replace(files, record=record_path(output / "records", name))
         write_prediction(run_pipeline(lambda: scan, lambda: model), model.configuration, case, files, {"case": name})
+
+    def dice(
+        self, model: LoadedModel, name: str, organs: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]
+    ) -> list[float]:
+        """Return a model's Dice for each organ that a case has. Each is given by its true values and the model's."""
+        scan = self._scan(name)
+        found = sitk.GetArrayFromImage(run_pipeline(lambda: scan, lambda: model).labels)
+        masks = ((np.isin(sitk.GetArrayViewFromImage(scan.channels[0]), true), own) for true, own in organs.values())
+        return [dice(np.isin(found, own), mask) for mask, own in masks if mask.any()]
+
+    def _scan(self, name: str) -> InputScan:
+        truth = read_labels(self.truth_folder / f"{name}{self.ending}")
+        return _PreprocessedScan([truth.image], nifti_header=truth.nifti_header, data=self, name=name)
 
 
 @dataclass(frozen=True, kw_only=True)

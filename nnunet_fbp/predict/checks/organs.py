@@ -1,24 +1,19 @@
 """What can be told of each organ's result without true labels."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from atlas import Review
 from atlas.maps import is_lesion
-from atlas.space import Matrix, transformed
+from atlas.space import transformed
 from localizer import OrganBox
 from nnunet_fbp._support.files import Json
-from nnunet_fbp.predict.inputs import LoadedModel
-from nnunet_fbp.predict.prior import Reviewed
-from nnunet_fbp.predict.segment import Segmentation
+from nnunet_fbp.predict.quality import OrganResult
 from nnunet_fbp.predict.survey import Survey
 from nnunet_fbp.predict.tiles.crop import reaches_an_end
-from nnunet_fbp.preprocessing.geometry import Geometry
 from nnunet_fbp.scans.scan import Gap
 
-_MOST_SAMPLES = 400_000  # of the network's grid
-_MOST_PROBABILITIES = 2000  # of each label's voxels
 _LEAST_QUALITY = 0.7
 _LEAST_JUDGED_ML, _LEAST_JUDGED_SHARE = 20.0, 0.25  # Less of an organ than this is nearly all border.
 _VERY_SURE_BOX, _LEAST_BOX_ML = 0.9, 100.0
@@ -27,61 +22,16 @@ _MOST_RATIO = 3.0  # to the usual volume, which is 3.5 standard deviations of he
 _LARGE_STRAY_ML = 100.0  # nearly a kidney
 
 
-@dataclass(frozen=True)
-class OrganResult:
-    """One organ that was found.
-
-    Attributes:
-        quality: From 0 to 1: its mean probability, times its Dice with the labels of single tiles and folds.
-        is_cut: Whether it reaches an end of the scan or of the field of view, so that its volume is too small.
-        points_mm: A sample of its voxels, in the survey's millimetres.
-    """
-
-    quality: float
-    is_cut: bool
-    points_mm: Matrix
-
-
-def assess_organs(
-    reviewed: Reviewed,
-    segmentation: Segmentation,
-    geometry: Geometry,
-    measurements: Mapping[str, Json],
-    model: LoadedModel,
-) -> dict[str, OrganResult]:
-    """Return the result of each wanted organ that is in the labels."""
-    labels, heads = reviewed.labels, model.configuration.labels.names
-    size = max(model.configuration.labels.values) + 1
-    step = max(2, round((labels.size / _MOST_SAMPLES) ** (1 / 3)))
-    voxels = np.argwhere(labels[::step, ::step, ::step]) * step
-    values, points_mm = labels[*voxels.T], transformed(geometry.upright_grid.affine, voxels[:, ::-1])
-    pairs = [
-        np.stack([vote.labels.ravel(), labels[vote.voxels].ravel()]).astype(np.intp) for vote in segmentation.votes
-    ]
-    voted, final = np.concatenate(pairs, 1) if pairs else np.zeros((2, 0), np.intp)
-    voted, final = voted[either := (voted | final) > 0], final[either]
-    results = {}
-    for name, members in model.settings.organs.items():
-        is_member = np.isin(np.arange(size), members)
-        if len(own := np.flatnonzero(is_member[values])):
-            sample = voxels[own[:: len(own) // _MOST_PROBABILITIES + 1]]
-            probability = float(segmentation.scores.probabilities_at(sample)[heads.index(name)].mean())
-            a, b = is_member[voted], is_member[final]
-            agreement = (2 * np.count_nonzero(a & b) + 1) / (np.count_nonzero(a) + np.count_nonzero(b) + 1)
-            results[name] = OrganResult(probability * agreement, measurements[name]["is_cut"], points_mm[own])
-    return results
-
-
 def check_quality(
-    organs: Mapping[str, OrganResult], volumes_ml: Mapping[str, float], typical_ml: Mapping[str, float]
+    organs: Mapping[str, OrganResult], measurements: Mapping[str, Json], typical_ml: Mapping[str, float]
 ) -> Iterator[str]:
     """Yield the organs of which the network is unsure, and those whose volumes are far from usual."""
     for name, organ in organs.items():
-        ml, usual_ml = volumes_ml[name], typical_ml.get(name)
-        is_enough = ml >= _LEAST_JUDGED_ML and (not organ.is_cut or ml >= _LEAST_JUDGED_SHARE * (usual_ml or 0))
+        ml, is_cut, usual_ml = measurements[name]["volume_ml"], measurements[name]["is_cut"], typical_ml.get(name)
+        is_enough = ml >= _LEAST_JUDGED_ML and (not is_cut or ml >= _LEAST_JUDGED_SHARE * (usual_ml or 0))
         if is_enough and organ.quality < _LEAST_QUALITY and not is_lesion(name):
             yield f"the network is unsure of {name}, whose quality is {organ.quality:.2f}"
-        elif usual_ml and (ml > _MOST_RATIO * usual_ml or (ml < usual_ml / _MOST_RATIO and not organ.is_cut)):
+        elif usual_ml and (ml > _MOST_RATIO * usual_ml or (ml < usual_ml / _MOST_RATIO and not is_cut)):
             yield f"{name} has {ml:.0f} ml, where {usual_ml:.0f} ml is usual"
 
 
@@ -100,9 +50,9 @@ def check_boxes(
             yield f"{name} lies mostly outside the place where the localizer sees it"
 
 
-def check_prior(reviewed: Reviewed) -> Iterator[str]:
+def check_prior(review: Review | None) -> Iterator[str]:
     """Yield what the prior kept although it is unusual, and its large changes."""
-    if review := reviewed.review:
+    if review:
         yield from review.flags
         for name, ml in review.removed_ml.items():
             if ml > _LARGE_STRAY_ML:

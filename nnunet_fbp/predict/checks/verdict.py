@@ -8,10 +8,9 @@ from nnunet_fbp._support.files import Json
 from nnunet_fbp.predict.anatomy import is_beyond_trunk, is_in_trunk
 from nnunet_fbp.predict.checks import organs as of_organs
 from nnunet_fbp.predict.checks import scan as of_scan
-from nnunet_fbp.predict.checks.organs import OrganResult
 from nnunet_fbp.predict.inputs import LoadedModel
-from nnunet_fbp.predict.orientation.search import FoundOrientation
-from nnunet_fbp.predict.prior import Reviewed
+from nnunet_fbp.predict.labelling import Labelling
+from nnunet_fbp.predict.quality import OrganResult
 from nnunet_fbp.predict.survey import Placement, Survey
 from nnunet_fbp.scans.scan import Remarks
 
@@ -34,18 +33,17 @@ def judge(
     remarks: Remarks,
     survey: Survey,
     placement: Placement,
-    orientation: FoundOrientation | None,
-    reviewed: Reviewed,
-    organs: Mapping[str, OrganResult],
+    labelling: Labelling,
     measurements: dict[str, Json],
     model: LoadedModel,
 ) -> Verdict:
     """Return the verdict from what each stage found."""
+    organs, orientation = labelling.organs, labelling.orientation
     volumes_ml = {name: cells["volume_ml"] for name, cells in measurements.items()}
     reasons = [*remarks.warnings, *of_organs.check_gaps(remarks.gaps, organs, placement.sure_boxes, survey)]
     if filled := list(of_scan.fill_outside_body(survey)):
         reasons += filled
-    elif not survey.position.has_trunk and _needs_trunk(model, reviewed):
+    elif not survey.position.has_trunk and _needs_trunk(model, labelling):
         reasons += [*of_scan.check_values(survey.body), *of_scan.check_continuity(survey)]
         reasons.append("nothing that the model knows is in view, as no chest, abdomen or pelvis is recognised")
         if of_scan.has_default_spacing(survey):
@@ -62,8 +60,8 @@ def judge(
         reasons.append("nothing was labelled")
     typical_ml = model.typical_ml if survey.is_usual else {}
     reasons += of_organs.check_boxes(organs, volumes_ml, placement.boxes, survey)
-    reasons += of_organs.check_prior(reviewed)
-    reasons += of_organs.check_quality(organs, volumes_ml, typical_ml)
+    reasons += of_organs.check_prior(labelling.review)
+    reasons += of_organs.check_quality(organs, measurements, typical_ml)
     return Verdict(reasons, organs, measurements)
 
 
@@ -75,8 +73,8 @@ def _check_scan(survey: Survey) -> Iterator[str]:
     yield from of_scan.check_continuity(survey)
 
 
-def _needs_trunk(model: LoadedModel, reviewed: Reviewed) -> bool:
+def _needs_trunk(model: LoadedModel, labelling: Labelling) -> bool:
     """Tell whether a model may be for trunks alone. Its labels' names, or an atlas that fits, can show otherwise."""
     if any(map(is_beyond_trunk, model.settings.organs)):
         return False
-    return any(map(is_in_trunk, model.settings.organs)) or not reviewed.is_applied
+    return any(map(is_in_trunk, model.settings.organs)) or not labelling.has_prior

@@ -3,6 +3,7 @@
 import io
 import logging
 import sys
+import threading
 import warnings
 import zipfile
 from collections.abc import Callable
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     import torch
 
 log = logging.getLogger(__name__)
+
+_tracing = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +102,7 @@ def _convert(network: Network) -> bytes:
     # Tracing runs the network in full precision, which on a whole tile takes gigabytes.
     example = torch.zeros([*shape[:2], *2 * np.prod(module.encoder.strides, 0)] if _is_nnunets(module) else shape)
     buffer = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"), torch.no_grad(), TemporaryDirectory() as folder:
+    with _tracing, warnings.catch_warnings(action="ignore"), torch.no_grad(), TemporaryDirectory() as folder:
         traced = torch.jit.trace(module, example, check_trace=False)
         # The front end is used directly, since convert_model reads this program's command line.
         frontend = ov.frontend.FrontEndManager().load_by_framework("pytorch")

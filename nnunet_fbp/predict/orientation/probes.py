@@ -13,7 +13,8 @@ from atlas import Body
 from atlas.space import Matrix, affine_of, transformed
 from localizer import OrganBox
 from nnunet_fbp._support.floats import Floats
-from nnunet_fbp.predict.inputs import LoadedModel
+from nnunet_fbp.predict.devices.seam import Runner
+from nnunet_fbp.predict.inputs import LoadedNetwork
 from nnunet_fbp.predict.scores.compression import Compression
 from nnunet_fbp.preprocessing.geometry import Geometry
 
@@ -61,15 +62,16 @@ class Prober:
     data: Floats
     stored: Geometry
     boxes: Mapping[str, OrganBox]
-    model: LoadedModel
+    network: LoadedNetwork
+    runner: Runner
 
     @property
     def _shape(self) -> tuple[int, ...]:
-        return (1, *self.model.configuration.patch_size)[-3:]
+        return (1, *self.network.configuration.patch_size)[-3:]
 
     def geometry(self, code: str) -> Geometry:
         """Return how the scan would be given to a network that was trained in some orientation."""
-        return Geometry.on(self.stored.grid, replace(self.model.configuration, orientation=code))
+        return Geometry.on(self.stored.grid, replace(self.network.configuration, orientation=code))
 
     def centres_mm(self, body: Body) -> list[Matrix]:
         """Return the places to look at, from the head down: among the boxes, or else along the body."""
@@ -94,11 +96,11 @@ class Prober:
         to_data = np.linalg.inv(self.stored.upright_grid.affine) @ to_mm
         how = to_data[2::-1, 2::-1], to_data[2::-1, 3], self._shape
         tile = np.array([ndimage.affine_transform(plane, *how, order=0, mode="grid-constant") for plane in self.data])
-        logits = self.model.ensemble(tile).logits((slice(None, None, _STEP),) * 3)
+        logits = self.runner.logits(tile, (slice(None, None, _STEP),) * 3)
         index = np.indices(logits.shape[1:]).reshape(3, -1).T * _STEP
         ml = grid.voxel_ml * shape.prod() / len(index)
         seen = ((index + start >= 0) & (index + start < grid.shape_zyx)).all(1)
-        logits, compression = logits.reshape(len(logits), -1)[:, seen], Compression(self.model.configuration.labels)
+        logits, compression = logits.reshape(len(logits), -1)[:, seen], Compression(self.network.configuration.labels)
         labels = compression.decide(range(len(logits)), logits)
         return Probe(transformed(to_mm, index[seen, ::-1]), labels, compression.probabilities(logits).max(0), ml)
 
@@ -110,7 +112,7 @@ class Prober:
         for name, box in self.boxes.items():
             inside = ((points_mm >= box.min_mm) & (points_mm <= box.max_mm)).all(1)
             if inside.sum() > _LEAST_OF_TILE * inside.size / len(probes):
-                own = np.isin(labels, self.model.settings.organs[name])
+                own = np.isin(labels, self.network.organs[name])
                 hits = np.count_nonzero(own & inside)
                 agreements.append(hits / max(own.sum(), 1) * min(1, hits / (_BOX_FILL * inside.sum())))
         agreement = float(np.mean(agreements or 0)) if self.boxes else None

@@ -12,7 +12,7 @@ from atlas.maps import is_lesion
 from atlas.space import Matrix
 from nnunet_fbp._support.floats import Floats
 from nnunet_fbp._support.threads import thread_imap
-from nnunet_fbp.predict.inputs import InputScan, LoadedModel
+from nnunet_fbp.predict.inputs import InputScan, LoadedModel, LoadedNetwork
 from nnunet_fbp.predict.orientation.probes import Probe, Prober, Score
 from nnunet_fbp.predict.survey import Placement, Survey
 from nnunet_fbp.preprocessing.geometry import Geometry
@@ -43,17 +43,22 @@ class FoundOrientation:
 
 
 def orient(
-    scan: InputScan, data: Floats, geometry: Geometry, survey: Survey, placement: Placement, model: LoadedModel
+    scan: InputScan,
+    data: Floats,
+    geometry: Geometry,
+    survey: Survey,
+    placement: Placement,
+    network: LoadedNetwork,
+    model: LoadedModel,
 ) -> tuple[Floats, Geometry, FoundOrientation | None]:
-    """Return the network's input and its geometry. They are those given, unless the header or the model need others."""
-    configuration, found = model.configuration, None
-    if survey.is_turned:
-        scan = scan.on_grid(survey.grid)
-        data, geometry = scan.preprocess(configuration)
+    """Return the network's input and its geometry. They are those given, unless the model needs others."""
+    configuration, found = network.configuration, None
     # For lesions alone, more labelled volume is no sign of a better orientation.
     is_sought = configuration.orientation is None and not all(map(is_lesion, configuration.labels.organs))
     if is_sought and model.settings.find_orientation and survey.body.width_mm:
-        found = _search(Prober(data, geometry, placement.sure_boxes, model), survey)
+        boxes = {name: box for name, box in placement.sure_boxes.items() if name in network.organs}
+        with model.turn:
+            found = _search(Prober(data, geometry, boxes, network, network.open()), survey)
     if found and found.code != survey.grid.orientation:
         data, geometry = scan.preprocess(replace(configuration, orientation=found.code))
     return data, geometry, found
@@ -81,7 +86,7 @@ def _search(prober: Prober, survey: Survey) -> FoundOrientation | None:
 
 def _distinct(codes: Iterable[str], prober: Prober) -> list[str]:
     """Return the first of each set of orientations that the network cannot tell apart, as it learnt their mirroring."""
-    learnt = {axis + 3 - len(prober.model.configuration.patch_size) for axis in prober.model.learnt_mirrors}
+    learnt = {axis + 3 - len(prober.network.configuration.patch_size) for axis in prober.network.learnt_mirrors}
     first: dict[object, str] = {}
     for code in codes:
         geometry = prober.geometry(code)
@@ -92,10 +97,9 @@ def _distinct(codes: Iterable[str], prober: Prober) -> list[str]:
 def _race(codes: Sequence[str], centres_mm: Sequence[Matrix], prober: Prober) -> dict[str, Score]:
     """Probe place after place, dropping the orientations that fall far behind. The first is never dropped."""
     probes: dict[str, list[Probe]] = {code: [] for code in codes}
-    workers, scores = prober.model.ensemble.engines[0].workers, {}
+    workers, scores = prober.runner.workers, {}
     for number, centre_mm in enumerate(centres_mm):
-        with prober.model.turn:
-            results = list(thread_imap(partial(prober.probe, centre_mm=centre_mm), probes, workers))
+        results = list(thread_imap(partial(prober.probe, centre_mm=centre_mm), probes, workers))
         probes = {code: [*earlier, new] for (code, earlier), new in zip(probes.items(), results, strict=True)}
         scores = {code: prober.score(own) for code, own in probes.items()}
         best = max(scores.values(), key=lambda score: score.evidence)

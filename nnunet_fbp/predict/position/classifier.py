@@ -104,6 +104,4 @@ def _engine() -> Engine:
         network.load_state_dict(load_file(WEIGHTS))
         return network.eval()
 
-    return load_engine(
-        Network(build, INPUT_SHAPE, file_digest(WEIGHTS)), "cpu", full_precision=True, one_at_a_time=True
-    )
+    return load_engine(Network(build, INPUT_SHAPE, file_digest(WEIGHTS)), full_precision=True, one_at_a_time=True)

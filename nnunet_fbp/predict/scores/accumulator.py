@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 
 from nnunet_fbp._support.floats import Floats
 from nnunet_fbp._support.threads import thread_map
+from nnunet_fbp.predict.scores.base import Scores
 from nnunet_fbp.predict.scores.block import Block, LabelMap
 from nnunet_fbp.predict.scores.compression import Compression, SparseScores
 from nnunet_fbp.preprocessing.boxes import Box, blocks, overlap, shape_of, whole, within
+from nnunet_fbp.preprocessing.resample import AxisMap, resample, support
 
 _BLOCK = (32, 32, 32)
-_MOST_SAMPLES = 500  # voxels, which give a mean probability to within 0.005
 
 Key = tuple[int, ...]  # a block's first voxel
 
@@ -37,11 +38,13 @@ def keys_of(box: Box) -> list[Key]:
     return list(map(_key, blocks(box, _BLOCK)))
 
 
-class Scores:
-    """Tiles are added, and `settle` turns the sums into means. Where no tile was, there is background."""
+class BlockScores(Scores):
+    """Tiles are added, and `settle` turns the sums into means."""
+
+    chunk = (16, 64, 128)
 
     def __init__(self, shape: tuple[int, ...], compression: Compression) -> None:
-        self.shape, self.compression = shape, compression
+        super().__init__(shape, compression)
         self._blocks: dict[Key, Block] = {}
         self._unseen = Block((), compression, compression.background)
 
@@ -79,11 +82,7 @@ class Scores:
         return result
 
     def revise(self, before: LabelMap, after: LabelMap) -> bool:
-        """Multiply by zero the probability of each label that was taken away, and update `after`.
-
-        Where a label was replaced, its score goes to the new one. Where it was erased, the runner-up wins.
-        Tell whether that changed `after`.
-        """
+        """Do as `Scores.revise`."""
         has_changed = False
         for block in self._blocks.values():
             if not np.array_equal(before[block.box], after[block.box]):
@@ -93,15 +92,12 @@ class Scores:
                 after[block.box] = labels
         return has_changed
 
-    def confidence(self, box: Box, mask: NDArray[np.bool_], value: int) -> float:
-        """Return a label's mean probability in a mask."""
-        voxels = np.argwhere(mask[::2, ::2, ::2]) * 2 if mask.size > _MOST_SAMPLES * 8 else np.argwhere(mask)
-        voxels = voxels if len(voxels) else np.argwhere(mask)
-        voxels = voxels[:: len(voxels) // _MOST_SAMPLES + 1] + [side.start for side in box]
-        return float(self.probabilities_at(voxels)[self.compression.labels.values.index(value)].mean())
+    def resampled_labels(self, heads: Sequence[int], maps: Sequence[AxisMap], box: Box) -> LabelMap:
+        """Return the labels in a box of the scan's grid, from the scores of some heads."""
+        return self.compression.decide(heads, resample(self.read(support(maps, box), heads), maps, box))
 
-    def probabilities_at(self, voxels: NDArray[np.intp]) -> Floats:
-        """Return each head's probability at some voxels, which are rows of (z, y, x)."""
+    def scores_at(self, voxels: NDArray[np.intp]) -> Floats:
+        """Return every head's score at some voxels, which are rows of (z, y, x)."""
         scores = np.empty((len(self.compression.labels.values), len(voxels)), np.float32)
         corners = voxels // _BLOCK * _BLOCK
         numbers = np.asarray(np.ravel_multi_index(corners.T, self.shape))
@@ -109,7 +105,7 @@ class Scores:
         for own in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
             corner = corners[own[0]]
             scores[:, own] = self._blocks.get(tuple(corner.tolist()), self._unseen).scores_at(voxels[own] - corner)
-        return self.compression.probabilities(scores)
+        return scores
 
 
 def _key(block: Box) -> Key:

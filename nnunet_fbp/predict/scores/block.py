@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from nnunet_fbp._support.floats import Floats, Stored, store, widened
 from nnunet_fbp.predict.scores.compression import RULED_OUT, Compression, SparseScores
 from nnunet_fbp.preprocessing.boxes import Box, shape_of
-from nnunet_fbp.preprocessing.resample import present
 
 LabelMap = NDArray[np.integer]
 
@@ -75,19 +74,14 @@ class Block:
         return self.compression.label(SparseScores(heads, np.array([self.scores(head) for head in heads]), self.levels))
 
     def revise(self, before: LabelMap, after: LabelMap) -> None:
-        """Give each replaced label's score to the new one, and rule out what was replaced or erased."""
-        labels, changed = self.compression.labels, before != after
-        if not labels.has_regions:  # The background then wins if every other label is ruled out.
-            self._assign(0, np.maximum(self.scores(0), -RULED_OUT), changed)
-        for old in present(before[changed]):
-            for new in present(after[lost := changed & (before == old)]):
-                mask, own = lost & (after == new), labels.values.index(old)
-                score = np.copy(self.scores(own))
-                for head in list(self._planes) if labels.has_regions else [own]:
-                    self._assign(head, -RULED_OUT, mask)
-                for head, members in enumerate(labels.members):
-                    if new and new in members:
-                        self._assign(head, score, mask)
+        """Apply `Compression.revised` where two label maps differ."""
+        changed = before != after
+        old = self.scores_at(np.argwhere(changed))
+        new = self.compression.revised(old.copy(), before[changed], after[changed])
+        differs = (old != new).any(1)
+        differs[0] |= not self.compression.labels.has_regions  # Only a head with a plane can win.
+        for head in np.flatnonzero(differs).tolist():
+            self._assign(head, new[head], changed)
 
     def _sum(self, head: int) -> Floats:
         result: Floats = self.scores(head) if head in self._planes else np.zeros(shape_of(self.box), np.float32)
@@ -102,9 +96,9 @@ class Block:
             total[box] += weight
         return total
 
-    def _assign(self, head: int, values: Any, mask: NDArray[np.bool_] | bool = True) -> None:
+    def _assign(self, head: int, values: Any, mask: NDArray[np.bool_] | slice = slice(None)) -> None:
         plane = np.full(shape_of(self.box), self.scores(head), np.float32)
-        np.copyto(plane, values, where=mask)
+        plane[mask] = values
         store(plane, self._new_plane(head))
 
     def _new_plane(self, head: int) -> Stored:

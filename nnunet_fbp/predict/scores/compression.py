@@ -16,6 +16,7 @@ from nnunet_fbp._support.floats import Floats
 from nnunet_fbp.model.labels import Labels
 from nnunet_fbp.preprocessing.resample import winners
 
+NOT_FINITE = "The network's output is not finite. Its weights may be damaged."
 _MARGIN = 5.0  # A class that is never nearer than this to winning has a probability under 0.7%.
 RULED_OUT = 10.0  # under 0.005%
 _MOST_RIVALS = 3  # bounds the memory where an unsure network has many runners-up
@@ -43,7 +44,7 @@ class Compression:
         numbers = np.arange(len(logits)) if heads is None else np.array(heads)
         best = logits.max(0)
         if not np.isfinite(best).all():
-            raise FBPError("The network's output is not finite. Its weights may be damaged.")
+            raise FBPError(NOT_FINITE)
         if self.is_lossless:
             return SparseScores(numbers.tolist(), logits, np.zeros(len(logits), np.float32))
         if not self.labels.has_regions:
@@ -77,6 +78,24 @@ class Compression:
         for value, plane in zip(values, scores, strict=True):
             result[plane > 0] = value
         return result
+
+    def revised(self, scores: Floats, before: NDArray[np.integer], after: NDArray[np.integer]) -> Floats:
+        """Multiply by zero the probability of each voxel's label `before`, in scores of (head, voxel), in place.
+
+        Where the label was replaced, its score goes to the new one. Where it was erased, the runner-up wins.
+        """
+        heads = np.zeros(max(self.labels.values) + 1, np.intp)
+        heads[list(self.labels.values)] = range(len(self.labels.values))
+        own = heads[before], np.arange(len(before))
+        taken = scores[own]
+        if self.labels.has_regions:
+            np.minimum(scores, -RULED_OUT, out=scores)
+        else:  # The background wins if every other label is ruled out.
+            scores[own] = lowest = scores.max(0) - RULED_OUT
+            np.maximum(scores[0], lowest, out=scores[0])
+        for head, members in enumerate(self.labels.members):
+            np.copyto(scores[head], taken, where=np.isin(after, members) & (after > 0))
+        return scores
 
     def probabilities(self, scores: Floats) -> Floats:
         """Return the probabilities of all heads' scores."""

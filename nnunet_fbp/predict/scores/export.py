@@ -7,23 +7,20 @@ from numpy.typing import NDArray
 from nnunet_fbp._support.floats import Floats
 from nnunet_fbp._support.threads import thread_map
 from nnunet_fbp.model.labels import Organs
-from nnunet_fbp.predict.scores.accumulator import Scores
+from nnunet_fbp.predict.scores.base import Scores
 from nnunet_fbp.predict.scores.block import LabelMap
 from nnunet_fbp.preprocessing.boxes import Box, chunks
 from nnunet_fbp.preprocessing.geometry import Geometry
 from nnunet_fbp.preprocessing.resample import present, resample, support
 from nnunet_fbp.scans.grid import Grid
 
-_CHUNK = (16, 64, 128)
 
+def export_labels(scores: Scores, labels: LabelMap, geometry: Geometry, organs: Organs, voxels: LabelMap) -> None:
+    """Write some organs into the `voxels` of the scan's label map, over those of any earlier network.
 
-def export_labels(scores: Scores, labels: LabelMap, geometry: Geometry, organs: Organs) -> sitk.Image:
-    """Return the label map of the scan, given the scores and their labels on the network's grid.
-
-    Values of other `organs` become background.
+    `labels` are the scores' own, on the network's grid.
     """
     compression = scores.compression
-    result, voxels = geometry.grid.blank(compression.dtype)
     target = geometry.view(voxels)
     table = np.zeros(np.iinfo(compression.dtype).max + 1, compression.dtype)
     is_all = organs == compression.labels.organs  # A region's own value need not be one of its members.
@@ -32,19 +29,16 @@ def export_labels(scores: Scores, labels: LabelMap, geometry: Geometry, organs: 
     every_head = compression.labels.has_regions or compression.is_lossless
 
     def fill(box: Box) -> None:
-        source = support(geometry.outward, box)
-        values = present(labels[source])
+        values = present(labels[support(geometry.outward, box)])
         if len(values) > 1:
             # A class that wins nowhere nearby hardly ever wins between voxels.
             heads = [head for head, value in enumerate(compression.labels.values) if every_head or value in values]
-            target[box] = table.take(
-                compression.decide(heads, resample(scores.read(source, heads), geometry.outward, box))
-            )
+            found = table.take(scores.resampled_labels(heads, geometry.outward, box))
+            np.copyto(target[box], found, where=found > 0)
         elif table[values[0]]:
             target[box] = values[0]
 
-    thread_map(fill, chunks(target.shape, _CHUNK))
-    return result
+    thread_map(fill, chunks(target.shape, scores.chunk))
 
 
 def label_counts(labels: LabelMap) -> NDArray[np.intp]:
@@ -71,5 +65,5 @@ def export_probabilities(scores: Scores, geometry: Geometry) -> Floats:
         for target, plane in zip(targets, scores.compression.probabilities(values), strict=True):
             target[box] = plane
 
-    thread_map(fill, chunks(targets[0].shape, _CHUNK))
+    thread_map(fill, chunks(targets[0].shape, scores.chunk))
     return result

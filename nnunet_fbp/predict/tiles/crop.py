@@ -12,12 +12,13 @@ from scipy import ndimage
 from atlas import Body, Prior
 from atlas.space import SPACING_MM, affine_of, corners_mm, resampled, transformed
 from localizer.boxes import OrganBox
-from nnunet_fbp.model.labels import Organs
-from nnunet_fbp.predict.anatomy import box_name
+from nnunet_fbp.model.labels import Organs, same_name
 from nnunet_fbp.predict.tiles.grid import Region
 from nnunet_fbp.scans.grid import Grid
 
 _BOX_MARGIN_MM = 10.0  # about twice the localizer's mean error at a wall
+_COARSE_MARGIN_MM = 12.0
+_SURE_COARSE_ML = 50.0  # If a part misses so much of an organ, it searches the whole body.
 _ACCESSORY_MM = 40.0  # One in seven people has a second spleen, nearly always this near to the first.
 _WALL_MM = 18.0  # No organ lies wholly within this of the skin.
 _LIKELY = 0.1  # An atlas's frequency from which to start. The rest of an organ is reached by growing.
@@ -29,7 +30,7 @@ Mask = NDArray[np.bool_]
 
 @dataclass(frozen=True, eq=False)
 class SearchRegion:
-    """A mask on the body's coarse grid. An organ counts as found there if it comes to more than `least_ml`."""
+    """A mask on the body's coarse grid. An organ counts as found there if it comes to `least_ml`."""
 
     name: str
     mask: Mask
@@ -67,10 +68,29 @@ class CropPlan:
                 least_ml = share * float(frequency.sum()) * SPACING_MM**3 / 1000
             else:
                 return cls(body, {})
-            if box_name(name, ["spleen"]):
+            if same_name(name, ["spleen"]):
                 mask = ndimage.maximum_filter(mask, 2 * round(_ACCESSORY_MM / SPACING_MM) + 1)
             regions[name] = SearchRegion(how, mask & (sitk.GetArrayViewFromImage(body.mask) > 0), least_ml)
         return cls(body, regions if all(region.mask.any() for region in regions.values()) else {})
+
+    @classmethod
+    def after(cls, coarse: NDArray[np.integer], organs: Organs, related: Organs, body: Body) -> Self:
+        """Look for each organ around its `coarse` labels. One that has none is sought near all that are `related`."""
+
+        def around(mask: Mask) -> Mask:
+            return np.asarray(ndimage.maximum_filter(mask, 2 * round(_COARSE_MARGIN_MM / SPACING_MM) + 1))
+
+        anywhere = np.isin(coarse, [value for values in related.values() for value in values])
+        if not anywhere.any():
+            return cls(body, {})
+        near, regions = SearchRegion("near the other organs of the coarse pass", around(anywhere), 0), {}
+        for name, values in organs.items():
+            own = np.isin(coarse, values)
+            volume_ml = np.count_nonzero(own) * SPACING_MM**3 / 1000
+            least_ml = _LEAST_FILL * volume_ml if volume_ml > _SURE_COARSE_ML else 0
+            mask = near.mask if organs == related else around(own)
+            regions[name] = SearchRegion("where the coarse pass found it", mask, least_ml) if volume_ml else near
+        return cls(body, regions)
 
     def first(self, grid: Grid) -> Region:
         """Return where the search starts, over the network's grid."""

@@ -6,7 +6,7 @@ from scipy import ndimage, special
 
 from nnunet_fbp import FBPError
 from nnunet_fbp.model.labels import Labels
-from nnunet_fbp.predict.scores.accumulator import Scores, TilePart, keys_of, pieces
+from nnunet_fbp.predict.scores.accumulator import BlockScores, TilePart, keys_of, pieces
 from nnunet_fbp.predict.scores.compression import Compression
 from nnunet_fbp.preprocessing.boxes import whole, within
 
@@ -18,7 +18,7 @@ def compression(classes):
 def mean_of(tiles, shape):
     """Return the scores of (box, logits, weight) tiles, and the bytes that they hold."""
     tracemalloc.start()
-    scores = Scores(shape, compression(len(tiles[0][1])))
+    scores = BlockScores(shape, compression(len(tiles[0][1])))
     for box, logits, weight in tiles:
         for piece in pieces(box):
             sparse, share = (

@@ -1,0 +1,1 @@
+"""Where tiles are run and added up: in blocks on the host, or all on one of torch's devices."""
