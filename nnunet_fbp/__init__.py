@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from nnunet_fbp.evaluation.report.page import report as report
     from nnunet_fbp.evaluation.scoring import evaluate as evaluate
     from nnunet_fbp.predict.predictor import Predictor as Predictor
+    from nnunet_fbp.workflows.distill import distill as distill
     from nnunet_fbp.workflows.measure import measure as measure
 
 _HOMES = {
@@ -27,6 +28,7 @@ _HOMES = {
     "adapt": "adaptation.api",
     "calibrate": "adaptation.calibration",
     "compare": "adaptation.api",
+    "distill": "workflows.distill",
     "evaluate": "evaluation.scoring",
     "measure": "workflows.measure",
     "profile": "adaptation.measuring",

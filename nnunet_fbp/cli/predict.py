@@ -72,13 +72,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("-device", choices=("cpu", "cuda", "mps"), help="default: a CUDA GPU if there is one")
 
+    add = parser.add_argument_group("more outputs").add_argument
+    add("--report", action="store_true", help="report.html, to review the scans in")
+    add("--dicom-seg", action="store_true", help="CASE.seg.dcm, a DICOM-SEG for each DICOM series")
+    add("--rtstruct", action="store_true", help="CASE.rtstruct.dcm, an RT Structure Set for each DICOM series")
+    add("--slicer", action="store_true", help="CASE.seg.nrrd, which 3D Slicer opens with names and colours")
+    add("--masks", action="store_true", help="CASE/ORGAN.nii.gz, a mask for each organ")
+    add("--codes", type=Path, metavar="FILE", help="codes and colours for the labels, as JSON")
+    add("--save_probabilities", action="store_true", help="the files that nnUNetv2_ensemble takes")
+
     add = (group := parser.add_argument_group("batches")).add_argument
     add_series_option(group)
     add_overwrite_option(group)
     add_threads_option(group)
-    add("--dicom-seg", action="store_true", help="also write a DICOM-SEG for each DICOM series")
-    add("--save_probabilities", action="store_true", help="also write the files that nnUNetv2_ensemble takes")
-    add("--report", action="store_true", help="also write report.html, which shows every scan")
     add("--dry-run", action="store_true", help="list the cases, kernel groups and refusals, and stop")
     add("--continue_prediction", dest="resume", action="store_true", help="do only what is missing")
     add("-num_parts", dest="parts", type=int, default=1, help="split the cases between this many runs")
@@ -99,12 +105,24 @@ def _predict(args: Namespace) -> None:
     from nnunet_fbp.predict.folder import predict_folder
     from nnunet_fbp.predict.predictor import Predictor
     from nnunet_fbp.predict.settings import Options
+    from nnunet_fbp.predict.writers import WRITERS
     from nnunet_fbp.scans.outputs import check_outputs
 
     given: dict[str, Any] = vars(args) | target_options(args) | {"boxes": dict(args.box)}
     model = args.m or results_folder(args.d, args.c, args.tr, args.p)
     predictor = Predictor(model, folds=args.f, checkpoint=args.chk, **{key: given[key] for key in vars(Options())})
-    batch = "series", "previous_stage", "resume", "parts", "part", "dicom_seg", "scheduler", "dry_run", "overwrite"
+    batch = (
+        "series",
+        "previous_stage",
+        "resume",
+        "parts",
+        "part",
+        *WRITERS,
+        "codes",
+        "scheduler",
+        "dry_run",
+        "overwrite",
+    )
     if args.report:
         check_outputs([report_output(args.o)], overwrite=args.overwrite)
     result = predict_folder(predictor, args.i, args.o, **{key: given[key] for key in batch})

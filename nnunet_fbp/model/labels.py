@@ -11,16 +11,18 @@ from nnunet_fbp._support.files import Json
 
 Organs = dict[str, tuple[int, ...]]  # the label values of each, by name
 
-_SYNONYMS = {"l": "left", "r": "right", "urinary": "", "femur": "femoral"}
+_SYNONYMS = {"l": "left", "r": "right", "lt": "left", "rt": "right", "urinary": "", "femur": "femoral"}
+
+
+def words_of(name: str) -> frozenset[str]:
+    """Return a label's words, in which kidney_left, "Left Kidney" and Kidney_L agree."""
+    return frozenset(_SYNONYMS.get(word, word) for word in re.findall(r"[^\W_]+", name.lower())) - {""}
 
 
 def same_name(label: str, names: Iterable[str]) -> str | None:
-    """Return the name that has the same words as a label's, such as kidney_left for "Left Kidney"."""
-
-    def words(name: str) -> set[str]:
-        return {_SYNONYMS.get(word, word) for word in re.findall(r"[^\W_]+", name.lower())} - {""}
-
-    return next((name for name in names if words(name) == words(label)), None)
+    """Return the name that is a label's own, or else has the same words."""
+    alike = [name for name in names if words_of(name) == words_of(label)]
+    return label if label in alike else next(iter(alike), None)
 
 
 @dataclass(frozen=True)

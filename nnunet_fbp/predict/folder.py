@@ -11,18 +11,22 @@ from pathlib import Path
 
 from nnunet_fbp._support.batch import Failure, Failures, attempts, progress
 from nnunet_fbp._support.errors import FBPError
-from nnunet_fbp._support.files import remove_partials, write_json
+from nnunet_fbp._support.files import remove_partials, write_bytes, write_json
 from nnunet_fbp.adaptation.measuring import measure_scan
 from nnunet_fbp.adaptation.profile import Profile
+from nnunet_fbp.model.terminology import segments_of
 from nnunet_fbp.predict.cluster import run_on_cluster
 from nnunet_fbp.predict.job import Job
-from nnunet_fbp.predict.outputs import case_outputs, folder_outputs
+from nnunet_fbp.predict.outputs import SNAP_LABELS, case_outputs, folder_outputs
 from nnunet_fbp.predict.predictor import Predictor
 from nnunet_fbp.predict.record import Record, read_record
 from nnunet_fbp.predict.summary import table_paths, write_summary
+from nnunet_fbp.predict.writers import WRITERS
+from nnunet_fbp.predict.writing import ResultFiles
 from nnunet_fbp.scans.cases import warn_once
 from nnunet_fbp.scans.finding import find_cases
-from nnunet_fbp.scans.outputs import ResultFiles, check_outputs, output_paths
+from nnunet_fbp.scans.outputs import check_outputs, output_paths
+from nnunet_fbp.scans.segments import snap_labels
 from nnunet_fbp.scans.volumes import ending_of
 
 log = logging.getLogger(__name__)
@@ -79,6 +83,10 @@ def predict_folder(
     parts: int = 1,
     part: int = 0,
     dicom_seg: bool = False,
+    rtstruct: bool = False,
+    slicer: bool = False,
+    masks: bool = False,
+    codes: Path | str | None = None,
     scheduler: str | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
@@ -96,6 +104,10 @@ def predict_folder(
         parts: The number of runs that share the cases.
         part: This run's share, from 0.
         dicom_seg: Also writes a DICOM-SEG for each DICOM series.
+        rtstruct: Also writes an RT Structure Set for each DICOM series.
+        slicer: Also writes CASE.seg.nrrd, which 3D Slicer opens with names and colours.
+        masks: Also writes CASE/ORGAN.nii.gz.
+        codes: A JSON file with codes and colours for the labels, in place of those that their names give.
         scheduler: The address of a Dask scheduler to spread the cases over.
         dry_run: Only tells what would be done to each case, and writes nothing.
         overwrite: Replaces files that are not earlier results of the same scans, but never an input or a CT.
@@ -116,8 +128,15 @@ def predict_folder(
     predictor.check_previous_stage(previous_stage)
     scans, output, jobs = Path(scans).absolute(), Path(output).absolute(), []
     cases = find_cases(scans, channels=len(predictor.configuration.channels), series=series, exclude=output)
+    asked = {"dicom_seg": dicom_seg, "rtstruct": rtstruct, "slicer": slicer, "masks": masks}
+    writers, every = [WRITERS[name] for name in WRITERS if asked[name]], segments_of(predictor.whole.labels, codes)
+    segments = [segment for segment in every if segment.name in predictor.settings.organs]
+    if (dicom_seg or rtstruct) and (others := sum(not case.is_dicom for case in cases)):
+        log.warning("%d scans are not DICOM series, so they get no DICOM-SEG or RT Structure Set.", others)
     for case, labels in output_paths(cases, output).items():
-        files = ResultFiles.of(case, labels, probabilities=predictor.settings.save_probabilities, dicom_seg=dicom_seg)
+        files = ResultFiles.of(
+            case, labels, probabilities=predictor.settings.save_probabilities, writers=writers, segments=segments
+        )
         previous = Path(previous_stage, case.file_name).absolute() if previous_stage else None
         jobs.append(Job(case, files, scans, tuple(series), previous))
     inputs = [path for job in jobs for path in (*job.case.paths, job.previous_stage) if path]
@@ -135,6 +154,7 @@ def predict_folder(
     remove_partials(jobs[0].files.labels.parent, {path.name for job in own for path in job.files.paths})
     if is_folder:
         write_json(predictor.whole.dataset, output / "dataset.json")
+        write_bytes(snap_labels(every), output / SNAP_LABELS)
         write_json(predictor.model.plans, output / "plans.json")
     outcomes = run_on_cluster(predictor, missing, scheduler) if scheduler else _run_here(predictor, missing)
     shown = predictor.settings.show_progress and len(missing) > 1

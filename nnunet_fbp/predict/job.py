@@ -9,9 +9,8 @@ from nnunet_fbp.model.configuration import Configuration
 from nnunet_fbp.predict.inputs import InputScan, LoadedModel
 from nnunet_fbp.predict.pipeline import run_pipeline
 from nnunet_fbp.predict.record import Origin, Record
-from nnunet_fbp.predict.writing import write_prediction
+from nnunet_fbp.predict.writing import ResultFiles, write_prediction
 from nnunet_fbp.scans.cases import Case, read_labels
-from nnunet_fbp.scans.outputs import ResultFiles
 
 
 @dataclass(frozen=True)

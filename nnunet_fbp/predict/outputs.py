@@ -15,7 +15,9 @@ from nnunet_fbp.predict.scores.export import organ_volumes_ml
 from nnunet_fbp.predict.summary import MEASUREMENTS, is_summary
 from nnunet_fbp.scans.cases import place_of, volume_file
 from nnunet_fbp.scans.outputs import Output, holds, stamp_of
+from nnunet_fbp.scans.segments import SNAP_HEADER
 
+SNAP_LABELS = "itksnap_labels.txt"
 # Text that each of a case's optional files holds, by its ending
 _SIGNS = {".npz": "probabilities.npy", ".pkl": "sitk_stuff", ".dcm": "nnunet-fbp"}
 
@@ -38,13 +40,15 @@ def folder_outputs(model: WholeModel, folder: Path, tables: Sequence[Path], jobs
 
     yield Output(dataset, is_dataset_ours)
     yield Output(plans, lambda: read_json(plans) == model.parts[0].model.plans or is_in_results())
+    yield Output.stamped(folder / SNAP_LABELS, SNAP_HEADER)
     yield Output(folder / MEASUREMENTS, lambda: is_unchanged_table(folder / MEASUREMENTS))
     yield from (Output(path, partial(is_summary, path)) for path in tables)
 
 
 def case_outputs(job: Job) -> Iterator[Output]:
     """Yield a case's files."""
-    files, stamped = job.files, Output.volume(job.files.labels, stamp_of("predict", job.case.place))
+    files, stamp = job.files, stamp_of("predict", job.case.place)
+    stamped = Output.volume(files.labels, stamp)
 
     def own_record() -> Record | None:
         record = read_record(files.record)
@@ -58,7 +62,8 @@ def case_outputs(job: Job) -> Iterator[Output]:
 
     yield Output(files.labels, are_labels_ours)
     yield Output(files.record, lambda: bool(own_record()))
-    yield from (Output(path, partial(is_extra_ours, path)) for path in files.paths[2:])
+    for path in files.paths[2:]:
+        yield Output(path, partial(is_extra_ours, path)) if path.suffix in _SIGNS else Output.volume(path, stamp)
 
 
 def _is_as_recorded(path: Path, record: Record) -> bool:

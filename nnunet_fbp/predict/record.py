@@ -17,9 +17,10 @@ from nnunet_fbp.predict.checks.verdict import Verdict
 from nnunet_fbp.predict.inputs import LoadedModel
 from nnunet_fbp.predict.labelling import Labelling
 from nnunet_fbp.predict.survey import Placement, Survey
+from nnunet_fbp.scans.outputs import RECORD_FORMAT
 from nnunet_fbp.scans.scan import Remarks
 
-_FORMAT, _VERSION = "nnunet-fbp-record", 1
+_VERSION = 1
 _MOST_PIECES, _LEAST_PIECE_ML = 20, 0.1  # More or smaller ones would only clutter a report.
 
 
@@ -91,7 +92,7 @@ def assemble_record(
         flags += [] if labelling.has_prior else [f"the prior was skipped, as {prior['reason']}"]
     entries, orientation = [adaptation.as_json() for adaptation in adaptations], labelling.orientation
     record = Record(
-        format=_FORMAT,
+        format=RECORD_FORMAT,
         version=_VERSION,
         verdict=verdict.word,
         reasons=verdict.reasons,
@@ -132,7 +133,7 @@ def read_record(path: Path) -> Record | None:
         content = read_json(path)
     except (FBPError, OSError):
         return None
-    if content.get("format") != _FORMAT:
+    if content.get("format") != RECORD_FORMAT:
         return None
     if content.get("version") != _VERSION:
         raise FBPError(f"{path} was written by another version of nnunet-fbp.")

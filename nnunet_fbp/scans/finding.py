@@ -12,6 +12,7 @@ from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import digest
 from nnunet_fbp.scans.archives import Zipped, unpacked
 from nnunet_fbp.scans.cases import Case
+from nnunet_fbp.scans.outputs import is_extra
 from nnunet_fbp.scans.volumes import DEFAULT_ENDING, VolumeFile
 
 log = logging.getLogger(__name__)
@@ -85,18 +86,16 @@ def _walk(folder: Path, exclude: Path | None) -> Iterator[Path]:
     seen = {exclude.resolve()} if exclude else set()
     for parent, folders, names in os.walk(folder, followlinks=True, onerror=_refuse):
         seen.add(Path(parent).resolve())
-        folders[:] = sorted(f for f in folders if _is_shown(f) and Path(parent, f).resolve() not in seen)
-        yield from (
-            Path(parent, name) for name in sorted(names) if _is_shown(name) and not Path(parent, name).is_fifo()
-        )
+        folders[:] = sorted(f for f in folders if _is_wanted(Path(parent, f)) and Path(parent, f).resolve() not in seen)
+        yield from filter(_is_wanted, (Path(parent, name) for name in sorted(names)))
 
 
 def _refuse(error: OSError) -> None:
     raise error
 
 
-def _is_shown(name: str) -> bool:
-    return not name.startswith((".", "__MACOSX"))
+def _is_wanted(path: Path) -> bool:
+    return not (path.name.startswith((".", "__MACOSX")) or path.is_fifo() or is_extra(path))
 
 
 def _channel_fault(channels: int) -> str:

@@ -11,45 +11,31 @@ from pathlib import Path
 
 from nnunet_fbp._support.batch import attempt
 from nnunet_fbp._support.errors import FBPError
-from nnunet_fbp._support.files import digest
+from nnunet_fbp._support.files import digest, read_json
 from nnunet_fbp._support.threads import thread_imap
-from nnunet_fbp.scans.cases import Case, volume_file
+from nnunet_fbp.scans.cases import Case, place_of, volume_file
 from nnunet_fbp.scans.volumes import ending_of, sealed, writable_ending
 
+SLICER_ENDING = ".seg.nrrd"
+RECORD_FORMAT = "nnunet-fbp-record"
 _STAMP_WITHIN_BYTES = 2**16
 _MOST_VOLUMES_IN_MEMORY = 2
-
-
-@dataclass(frozen=True)
-class ResultFiles:
-    """The files of one case's prediction. The optional ones are None unless they were asked for."""
-
-    labels: Path
-    record: Path
-    probabilities: Path | None = None
-    dicom_seg: Path | None = None
-
-    @classmethod
-    def of(cls, case: Case, labels: Path, *, probabilities: bool = False, dicom_seg: bool = False) -> "ResultFiles":
-        """Name a case's files after its label map."""
-        folder, name = labels.parent, labels.name[: -len(ending_of(labels) or "") or None]
-        return cls(
-            labels,
-            record_path(folder, name),
-            folder / f"{name}.npz" if probabilities else None,
-            folder / f"{name}.seg.dcm" if dicom_seg and case.is_dicom else None,
-        )
-
-    @property
-    def paths(self) -> list[Path]:
-        """All files, with the .pkl that nnU-Net expects beside probabilities."""
-        properties = self.probabilities and self.probabilities.with_suffix(".pkl")
-        return [path for path in (self.labels, self.record, self.probabilities, properties, self.dicom_seg) if path]
 
 
 def record_path(folder: Path, case: str) -> Path:
     """Return the file of a case's record."""
     return folder / f"{case}.json"
+
+
+def is_extra(path: Path) -> bool:
+    """Tell a case's folder of masks, or its file for 3D Slicer, by the record beside it. Neither is a case."""
+    if not (path.name.endswith(SLICER_ENDING) or path.is_dir()):
+        return False
+    record = record_path(path.parent, path.name.removesuffix(SLICER_ENDING))
+    if not (record.is_file() and holds(record, RECORD_FORMAT)):
+        return False
+    # Results may have been written beside the very folder that holds their scan.
+    return not path.is_dir() or not place_of(read_json(record)["source"][0]).resolve().is_relative_to(path.resolve())
 
 
 def stamp_of(command: str, *sources: Path | str) -> str:

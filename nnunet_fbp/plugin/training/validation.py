@@ -15,11 +15,11 @@ from nnunet_fbp.model.configuration import Configuration
 from nnunet_fbp.plugin import workspace
 from nnunet_fbp.predict.inputs import InputScan, LoadedModel
 from nnunet_fbp.predict.pipeline import run_pipeline
-from nnunet_fbp.predict.writing import write_prediction
+from nnunet_fbp.predict.writing import ResultFiles, write_prediction
 from nnunet_fbp.preprocessing.geometry import Geometry
 from nnunet_fbp.scans.cases import Case, read_labels, volume_file
 from nnunet_fbp.scans.grid import Grid
-from nnunet_fbp.scans.outputs import ResultFiles, record_path
+from nnunet_fbp.scans.outputs import record_path
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """A changed scan as a new CT series in its source's study."""
 
-from collections.abc import Mapping
 from copy import deepcopy
 from datetime import datetime
 from pathlib import Path
@@ -16,6 +15,7 @@ from pydicom.valuerep import format_number_as_ds
 from nnunet_fbp._support.files import replacing
 from nnunet_fbp.scans.dicom.headers import Slice
 from nnunet_fbp.scans.dicom.series import Series
+from nnunet_fbp.scans.dicom.sources import MAY_BE_EMPTY, dataset_of
 from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.scans.scan import THICKNESS_TAG
 
@@ -26,10 +26,7 @@ _DROPPED = (
     "SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence DimensionOrganizationSequence "
     "DimensionIndexSequence PresentationLUTShape ModalityLUTSequence SpacingBetweenSlices"
 ).split()
-_MAY_BE_EMPTY = (
-    "PatientName PatientID PatientBirthDate PatientSex StudyDate StudyTime StudyID AccessionNumber Manufacturer "
-    "ReferringPhysicianName PositionReferenceIndicator PatientPosition KVP AcquisitionNumber"
-).split()
+_MAY_BE_EMPTY = *MAY_BE_EMPTY, "Manufacturer", "PatientPosition", "KVP", "AcquisitionNumber"
 _SERIES_NUMBERS_ABOVE = 1000
 
 
@@ -68,8 +65,8 @@ def write_derived_series(scan: sitk.Image, series: object, derivation: str, stam
         if nearest.path != source:
             source, header = nearest.path, _inherited(nearest.path)
         file = deepcopy(header)
-        _set(file, {tag: uid for tag, uid in made_up.items() if not header.get(tag)})
-        _set(file, shared | {"InstanceNumber": number + 1, "ImagePositionPatient": _decimals(position)})
+        file.update(dataset_of(**{tag: uid for tag, uid in made_up.items() if not header.get(tag)}))
+        file.update(dataset_of(**shared, InstanceNumber=number + 1, ImagePositionPatient=_decimals(position)))
         file.SeriesNumber = (int(header.get("SeriesNumber") or 0) + _SERIES_NUMBERS_ABOVE) % 2**31
         if nearest.uid:
             file.SourceImageSequence = [_reference(header, nearest, is_frame=len(series.paths) < len(series.slices))]
@@ -96,20 +93,15 @@ def _reference(header: Dataset, item: Slice, *, is_frame: bool) -> Dataset:
     reference = Dataset()
     reference.ReferencedSOPClassUID = header.get("SOPClassUID", CTImageStorage)
     reference.ReferencedSOPInstanceUID = item.uid
-    _set(reference, {"ReferencedFrameNumber": item.frame + 1} if is_frame else {})
-    reference.PurposeOfReferenceCodeSequence = [_code("121322", "Source image for image processing operation")]
+    if is_frame:
+        reference.ReferencedFrameNumber = item.frame + 1
+    reference.PurposeOfReferenceCodeSequence = [
+        dataset_of(
+            CodeValue="121322", CodingSchemeDesignator="DCM", CodeMeaning="Source image for image processing operation"
+        )
+    ]
     return reference
-
-
-def _code(value: str, meaning: str) -> Dataset:
-    _set(code := Dataset(), {"CodeValue": value, "CodingSchemeDesignator": "DCM", "CodeMeaning": meaning})
-    return code
 
 
 def _decimals(values: ArrayLike) -> list[str]:
     return [format_number_as_ds(round(value, 7)) for value in np.ravel(values).tolist()]
-
-
-def _set(dataset: Dataset, values: Mapping[str, object]) -> None:
-    for keyword, value in values.items():
-        setattr(dataset, keyword, value)

@@ -1,60 +1,56 @@
 """Labels as a DICOM Segmentation that refers to the source images."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 import highdicom as hd
 import numpy as np
-import pydicom
 import SimpleITK as sitk
 from pydicom.sr.codedict import codes
 
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import replacing
 from nnunet_fbp.scans.dicom.series import Series
-from nnunet_fbp.scans.grid import Grid
-
-_PRODUCT = "nnunet-fbp"
-_MAY_BE_EMPTY = "PatientID PatientName PatientBirthDate PatientSex AccessionNumber StudyID StudyDate StudyTime".split()
-_REFERENCES = "SOPClassUID SOPInstanceUID SeriesInstanceUID StudyInstanceUID FrameOfReferenceUID".split()
+from nnunet_fbp.scans.dicom.sources import PRODUCT, source_headers, source_planes
+from nnunet_fbp.scans.segments import Segment
 
 
-def write_dicom_seg(labels: sitk.Image, names: Mapping[str, int], series: object, path: Path) -> None:
-    """Write one segment for each label, with frames in the planes of the source slices, however they were tilted."""
+def write_dicom_seg(labels: sitk.Image, segments: Sequence[Segment], series: object, path: Path) -> None:
+    """Write frames in the planes of the source slices. A region's segment holds all its members, so some overlap."""
     assert isinstance(series, Series)
     # The libraries' warnings and errors may quote patient fields.
     with warnings.catch_warnings(action="ignore"):
-        sources = [pydicom.dcmread(file, stop_before_pixels=True, force=True) for file in series.paths]
+        sources, planes = (
+            list(source_headers(series).values()),
+            np.array([own for _, own in source_planes(labels, series)]),
+        )
         for source in sources:
-            if missing := [tag for tag in _REFERENCES if not source.get(tag)]:
-                raise FBPError(f"a DICOM-SEG cannot refer to images whose {missing[0]} was removed.")
-            for tag in _MAY_BE_EMPTY:
-                source.setdefault(tag, None)
-        number_of = np.zeros(max(names.values()) + 1, np.uint8 if len(names) < 256 else np.uint16)
-        number_of[list(names.values())] = range(1, len(names) + 1)
-        planes, file_order = [], {file: number for number, file in enumerate(series.paths)}
-        for item in sorted(series.slices, key=lambda item: (file_order[item.path], item.frame)):
-            grid = Grid((1, *item.shape), (*item.pixel_mm[::-1], 1.0), item.position_mm, tuple(item.axes.ravel()))
-            plane = sitk.Resample(
-                labels, grid.image(np.zeros(grid.shape_zyx, np.uint8)), sitk.Transform(), sitk.sitkNearestNeighbor
-            )
-            planes.append(number_of[sitk.GetArrayViewFromImage(plane)[0]])
+            source.SliceThickness = series.slices[0].thickness_mm or round(labels.GetSpacing()[2], 4)
+        if any(len(segment.members) > 1 for segment in segments):
+            pixels = np.stack([np.isin(planes, segment.members) for segment in segments], -1).view(np.uint8)
+        else:
+            numbers = np.zeros(np.iinfo(planes.dtype).max + 1, planes.dtype)
+            numbers[[segment.members[0] for segment in segments]] = range(1, len(segments) + 1)
+            pixels = numbers[planes]
         try:
             segmentation = hd.seg.Segmentation(
                 source_images=sources,
-                pixel_array=np.array(planes),
+                pixel_array=pixels,
                 segmentation_type=hd.seg.SegmentationTypeValues.BINARY,
-                segment_descriptions=[_description(number, name) for number, name in enumerate(names, start=1)],
+                segment_descriptions=[_description(number, own) for number, own in enumerate(segments, start=1)],
                 series_instance_uid=hd.UID(),
                 series_number=1000,
                 sop_instance_uid=hd.UID(),
                 instance_number=1,
-                manufacturer=_PRODUCT,
-                manufacturer_model_name=_PRODUCT,
-                software_versions=version(_PRODUCT),
+                manufacturer=PRODUCT,
+                manufacturer_model_name=PRODUCT,
+                software_versions=version(PRODUCT),
                 device_serial_number="none",
+                content_label="ORGANS",
+                series_description=f"{PRODUCT} organs",
+                specific_character_set="ISO_IR 192",
             )
         except (ValueError, AttributeError, TypeError) as error:
             raise FBPError(f"the series' headers do not allow a DICOM-SEG ({type(error).__name__}).") from None
@@ -62,14 +58,19 @@ def write_dicom_seg(labels: sitk.Image, names: Mapping[str, int], series: object
             segmentation.save_as(partial)
 
 
-def _description(number: int, name: str) -> hd.seg.SegmentDescription:
-    return hd.seg.SegmentDescription(
+def _description(number: int, segment: Segment) -> hd.seg.SegmentDescription:
+    description = hd.seg.SegmentDescription(
         segment_number=number,
-        segment_label=name[:64],
-        segmented_property_category=codes.SCT.AnatomicalStructure,
-        segmented_property_type=codes.SCT.Tissue,
+        segment_label=segment.plain_name[:64],
+        segmented_property_category=hd.sr.CodedConcept(*segment.category),
+        segmented_property_type=hd.sr.CodedConcept(*segment.kind),
         algorithm_type=hd.seg.SegmentAlgorithmTypeValues.AUTOMATIC,
         algorithm_identification=hd.AlgorithmIdentificationSequence(
-            _PRODUCT, codes.DCM.ArtificialIntelligence, version(_PRODUCT)
+            PRODUCT, codes.DCM.ArtificialIntelligence, version(PRODUCT)
         ),
+        display_color=hd.color.CIELabColor.from_rgb(*segment.colour),
     )
+    if segment.side:
+        kind = description.SegmentedPropertyTypeCodeSequence[0]
+        kind.SegmentedPropertyTypeModifierCodeSequence = [hd.sr.CodedConcept(*segment.side)]
+    return description
