@@ -6,6 +6,7 @@ from typing import Any
 
 import cc3d
 import numpy as np
+from contourpy import contour_generator
 from numpy.typing import NDArray
 
 from atlas.space import Matrix, transformed
@@ -41,6 +42,15 @@ class Component:
             affine, np.array(list(product(*((side.start, side.stop) for side in self.box[::-1])))) - 0.5
         )
         return np.array([corners.min(0), corners.max(0)])
+
+    def outline_mm(self, affine: Matrix) -> Matrix:
+        """Return the outline of the piece's largest axial section."""
+        axis = int(np.abs(affine[2, 2::-1]).argmax())
+        planes = np.moveaxis(self.mask, axis, 0)
+        level = int(planes.sum((1, 2)).argmax())
+        line = np.asarray(max(contour_generator(z=np.pad(planes[level], 1)).lines(0.5), key=len))
+        index = np.insert(line[:, ::-1] - 1, axis, level, axis=1) + [side.start for side in self.box]
+        return transformed(affine, index[:, ::-1])
 
 
 def find_components(labels: NDArray[Any], affine: Matrix) -> list[Component]:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,11 +37,20 @@ Confidence = Callable[[Component], float]
 LookUp = Callable[[int, Matrix], tuple[NDArray[np.bool_], Matrix]]
 
 
+class Stray(NamedTuple):
+    """A piece that was removed, with the two corners of its box and the outline of its largest axial section."""
+
+    name: str
+    volume_ml: float
+    corners_mm: Matrix
+    outline_mm: Matrix
+
+
 @dataclass
 class Review:
-    """What was changed, by label name, and what deserves a look. `removed` holds (name, ml, two corners in mm)."""
+    """What was changed, by label name, and what deserves a look."""
 
-    removed: list[tuple[str, float, Matrix]] = field(default_factory=list)
+    removed: list[Stray] = field(default_factory=list)
     relabelled_ml: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     marks: dict[str, str] = field(default_factory=dict)  # a sentence for each organ that is unusual
     skip_reason: str | None = None
@@ -55,7 +64,7 @@ class Review:
     def removed_ml(self) -> dict[str, float]:
         """The volume removed of each label."""
         totals: dict[str, float] = defaultdict(float)
-        for name, volume_ml, _ in self.removed:
+        for name, volume_ml, *_ in self.removed:
             totals[name] += volume_ml
         return totals
 
@@ -98,7 +107,9 @@ class Reviewer:
             self._review.relabelled_ml[organ.name] += piece.volume_ml
         for piece in strays:
             name = self._organs[piece.value].name
-            self._review.removed.append((name, piece.volume_ml, piece.corners_mm(self._affine)))
+            self._review.removed.append(
+                Stray(name, piece.volume_ml, piece.corners_mm(self._affine), piece.outline_mm(self._affine))
+            )
             self._labels[piece.box][piece.mask] = 0
         for piece, value in [(piece, self._enclosing(piece)) for piece in strays]:
             self._labels[piece.box][piece.mask] = value

@@ -17,7 +17,8 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 import torch
-from common import DATASET, labelled, organ_dice, parser, refined, respaced, run_parts, table, torso_folds
+from common import DATASET, LABELS, labelled, organ_dice, parser, refined, respaced, run_parts, table, torso_folds
+from scipy import ndimage
 from self_labels import ensemble_labels, on_edges, with_vessels
 from training import prepared, trained, weights_of
 
@@ -92,7 +93,17 @@ def first_labels(args: Namespace) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for path in seen(args.data / "cohort"):
         if not path.name.startswith(WRONG_AT_FIRST):
-            sitk.WriteImage(on_edges(scan := sitk.ReadImage(path), predictor.predict(scan)), folder / path.name)
+            scan = sitk.ReadImage(path)
+            sitk.WriteImage(on_edges(scan, mended(path.name, scan, predictor.predict(scan))), folder / path.name)
+
+
+def mended(name: str, scan: sitk.Image, labels: sitk.Image) -> sitk.Image:
+    """Take out what looked wrong in the pictures."""
+    hu, array = sitk.GetArrayFromImage(scan), sitk.GetArrayFromImage(labels)
+    if name.startswith("hcc005"):  # The stomach, full of contrast agent, touches the spleen.
+        stomach = ndimage.binary_dilation(ndimage.binary_opening(hu > 200, iterations=2), iterations=2)
+        array[stomach & (array == LABELS["spleen"])] = 0
+    return Grid.of(labels).image(array)
 
 
 def teacher(args: Namespace, spacing_mm: float) -> Path:

@@ -12,7 +12,7 @@ from nnunet_fbp._support.files import digest, write_bytes
 
 log = logging.getLogger(__name__)
 
-_LAYOUT = 2  # Raise this when the meaning of any entry changes.
+_LAYOUT = 3  # Raise this when the meaning of any entry changes.
 _MOST_BYTES = 4 * 2**30
 _CHECKSUM_BYTES = 32
 

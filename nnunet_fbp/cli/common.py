@@ -48,6 +48,11 @@ def add_series_option(parser: _ActionsContainer) -> None:
     parser.add_argument("--series", nargs="+", default=[], metavar="TEXT", help=text)
 
 
+def add_all_slices_option(parser: _ActionsContainer) -> None:
+    """Add --all-slices."""
+    parser.add_argument("--all-slices", action="store_true", help="let the report scroll through every scan")
+
+
 def add_overwrite_option(parser: _ActionsContainer) -> None:
     """Add --overwrite."""
     text = "replace files that this command did not write from the same source, but never an input or a CT"

@@ -2,8 +2,9 @@
 
 from argparse import ArgumentParser, Namespace, _SubParsersAction
 from pathlib import Path
+from typing import Any
 
-from nnunet_fbp.cli.common import add_command, add_overwrite_option, add_series_option
+from nnunet_fbp.cli.common import add_all_slices_option, add_command, add_overwrite_option, add_series_option
 
 
 def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
@@ -21,6 +22,7 @@ def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
     report.add_argument("-o", dest="output", type=Path, metavar="FILE.html", help="default: FOLDER/report.html")
     for command in (evaluate, report):
         command.add_argument("--scans", type=Path, help="the scans to show, if the predictions' records do not say")
+        add_all_slices_option(command)
         add_series_option(command)
         add_overwrite_option(command)
 
@@ -39,7 +41,7 @@ def _evaluate(args: Namespace) -> None:
     if not args.no_report:
         from nnunet_fbp.evaluation.report.page import report
 
-        print(f"Report: {report(args.output, scans=args.scans, series=args.series, overwrite=args.overwrite)}")
+        print(f"Report: {report(args.output, **_report_options(args))}")
     args.failures |= result.failures
 
 
@@ -47,4 +49,8 @@ def _report(args: Namespace) -> None:
     """Show a prediction run or an evaluation in one HTML file, with the scans that need a look first."""
     from nnunet_fbp.evaluation.report.page import report
 
-    print(report(args.folder, args.output, scans=args.scans, series=args.series, overwrite=args.overwrite))
+    print(report(args.folder, args.output, **_report_options(args)))
+
+
+def _report_options(args: Namespace) -> dict[str, Any]:
+    return {key: getattr(args, key) for key in ("scans", "series", "all_slices", "overwrite")}

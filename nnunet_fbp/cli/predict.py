@@ -8,6 +8,7 @@ from typing import Any
 from nnunet_fbp.cli.common import (
     SCANS_HELP,
     WHOLE_MODEL_HELP,
+    add_all_slices_option,
     add_overwrite_option,
     add_series_option,
     add_target_options,
@@ -72,8 +73,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("-device", choices=("cpu", "cuda", "mps"), help="default: a CUDA GPU if there is one")
 
-    add = parser.add_argument_group("more outputs").add_argument
+    add = (group := parser.add_argument_group("more outputs")).add_argument
     add("--report", action="store_true", help="report.html, to review the scans in")
+    add_all_slices_option(group)
     add("--dicom-seg", action="store_true", help="CASE.seg.dcm, a DICOM-SEG for each DICOM series")
     add("--rtstruct", action="store_true", help="CASE.rtstruct.dcm, an RT Structure Set for each DICOM series")
     add("--slicer", action="store_true", help="CASE.seg.nrrd, which 3D Slicer opens with names and colours")
@@ -132,4 +134,4 @@ def _predict(args: Namespace) -> None:
     if args.report and result.records:
         from nnunet_fbp.evaluation.report.page import report
 
-        print(f"Report: {report(args.o, overwrite=args.overwrite)}")
+        print(f"Report: {report(args.o, all_slices=args.all_slices, overwrite=args.overwrite)}")

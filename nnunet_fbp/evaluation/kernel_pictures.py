@@ -33,7 +33,7 @@ def draw_comparison(
     """Draw a fit from A to B. `scans` holds an example of each side that has one."""
     applied = fit.filter or KernelFilter.gaussian(0)
     wanted = ("A", scans[0], None), ("A, filtered", scans[0], applied), ("B", scans[1], None)
-    crops = {title: _crop(scan, kernel_filter) for title, scan, kernel_filter in wanted if scan is not None}
+    crops = {title: middle_crop(scan, kernel_filter) for title, scan, kernel_filter in wanted if scan is not None}
     figure = Figure((11, 8 if crops else 4), layout="constrained")
     rows = figure.subfigures(1 + bool(crops), 1, squeeze=False)[:, 0]
     spectra, gains = rows[0].subplots(1, 2)
@@ -100,7 +100,7 @@ def _label_spectra(axes: Axes) -> None:
     axes.set(xlim=(0, 0.9), ylim=0)
 
 
-def _crop(scan: sitk.Image, kernel_filter: KernelFilter | None) -> NDArray[np.float32]:
+def middle_crop(scan: sitk.Image, kernel_filter: KernelFilter | None) -> NDArray[np.float32]:
     """Return the middle of the body in the middle slice."""
     stack = stack_of(scan)
     image = stack.slices[len(stack.slices) // 2].astype(np.float32)

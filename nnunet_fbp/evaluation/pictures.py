@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
-from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap, to_rgb
+from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from numpy.typing import NDArray
@@ -20,6 +19,7 @@ from atlas import Atlas
 from atlas.space import corners_mm, grid_around, resampled
 from localizer import OrganBox
 from nnunet_fbp._support.files import Json, replacing
+from nnunet_fbp.model.terminology import colour_of
 from nnunet_fbp.scans.outputs import check_ending
 
 _PLANES = {"axial": 0, "coronal": 1, "sagittal": 2}
@@ -36,14 +36,8 @@ def save_figure(figure: Figure, path: Path, stamp: str = "") -> None:
         figure.savefig(partial, dpi=110, **note)
 
 
-def colour_of(value: int) -> tuple[float, float, float]:
-    """Return the colour of a label value. Greys are left to the scan."""
-    shades = [shade for shade in (*range(0, 20, 2), *range(1, 20, 2)) if shade not in (14, 15)]
-    return to_rgb(colormaps["tab20"](shades[(value - 1) % len(shades)]))
-
-
 def _colours(names: list[str]) -> dict[str, Any]:
-    return {name: colour_of(value) for value, name in enumerate(names, start=1)}
+    return {name: np.divide(colour_of(name), 255).tolist() for name in names}
 
 
 def busiest_plane(labels: NDArray[Any], axis: int) -> int:

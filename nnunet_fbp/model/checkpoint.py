@@ -6,15 +6,17 @@ import pickle
 import pydoc
 import zipfile
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 
 from nnunet_fbp._support.cache import cached
 from nnunet_fbp._support.errors import FBPError
-from nnunet_fbp._support.files import Json
+from nnunet_fbp._support.files import Json, replacing
 from nnunet_fbp.model.configuration import Configuration
 from nnunet_fbp.model.trainers import installed_trainers
 
@@ -38,10 +40,13 @@ def _harmless_globals() -> list[Any]:
 
 def read_checkpoint(path: Path) -> Json:
     """Return a checkpoint's content, if that is only data."""
+    files = _safetensors_files(path)
     try:
         with torch.serialization.safe_globals(_harmless_globals()):
-            content: Json = torch.load(path, "cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
+            content: Json = (
+                files.load_checkpoint_file(str(path)) if files else torch.load(path, "cpu", weights_only=True)
+            )
+    except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, OSError, ValueError):
         if zipfile.is_zipfile(path):
             raise FBPError(
                 f"{path} holds more than weights and numbers. Loading it could run code, so it is refused."
@@ -50,6 +55,24 @@ def read_checkpoint(path: Path) -> Json:
     if not isinstance(content, dict) or not {"network_weights", "init_args", "trainer_name"} <= content.keys():
         raise FBPError(f"{path} is not a checkpoint of nnU-Net v2.")
     return content
+
+
+def write_checkpoint(content: Json, path: Path) -> None:
+    """Write a checkpoint whole, in the format of its ending."""
+    with replacing(path) as partial:
+        if files := _safetensors_files(path):
+            files.save_checkpoint_file(content, str(partial))
+        else:
+            torch.save(content, partial)
+
+
+def _safetensors_files(path: Path) -> Any:
+    """Return nnU-Net's module for a checkpoint in safetensors, or None for a pickled one."""
+    if path.suffix != ".safetensors":
+        return None
+    if find_spec("nnunetv2.utilities.checkpoints") is None:
+        raise FBPError(f"{path} comes from nnU-Net 2.9 or later. Upgrade with: pip install --upgrade nnunetv2")
+    return import_module("nnunetv2.utilities.checkpoints")
 
 
 def as_attachment(content: bytes) -> torch.Tensor:

@@ -70,7 +70,7 @@ class Channel:
 class Configuration:
     """The way from a scan to the network and back. Axes are the network's."""
 
-    spacing_mm: tuple[float, ...]  # two values for a 2-D network
+    spacing_mm: tuple[float, ...]  # two values for a 2-D network, and 0 for an axis that is not resampled
     patch_size: tuple[int, ...]
     transpose: tuple[int, ...]
     orientation: str | None
@@ -95,7 +95,7 @@ class Configuration:
         recorded = section.profile.orientation if (section := PluginPlans.of(plans)) else None
         schemes = zip(values["normalization_schemes"], values["use_mask_for_norm"], strict=True)
         return cls(
-            spacing_mm=tuple(values["spacing"]),
+            spacing_mm=tuple(mm or 0 for mm in values["spacing"]),
             patch_size=tuple(values["patch_size"]),
             transpose=tuple(plans["transpose_forward"]),
             orientation=REORIENTING_READERS.get(plans["image_reader_writer"], recorded),

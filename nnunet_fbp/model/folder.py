@@ -21,8 +21,15 @@ if TYPE_CHECKING:
     import torch
 
 CHECKPOINT = "checkpoint_final.pth"
+_ENDINGS = ".safetensors", ".pth"  # from nnU-Net 2.9, and before
 # Of a checkpoint's entries, only init_args survives both --c and nnU-Net's zip export with added keys.
 ATLAS_KEY, LOCALIZER_KEY = "fbp_atlas", "fbp_localizer"
+
+
+def checkpoint_in(folder: Path, name: str = CHECKPOINT) -> Path | None:
+    """Return a fold's checkpoint of some name, in either of nnU-Net's formats."""
+    paths = folder / name, *((folder / name).with_suffix(ending) for ending in _ENDINGS)
+    return next(filter(Path.is_file, paths), None)
 
 
 @dataclass(frozen=True)
@@ -79,8 +86,9 @@ class Model:
             inner = [path.parent for path in folder.glob("*/plans.json")]
             hint = f" Did you mean {inner[0]}?" if inner else ""
             raise FBPError(f"{folder} is no model folder, which holds plans.json, dataset.json and fold_*.{hint}")
-        trained = sorted(path.parent.name.removeprefix("fold_") for path in folder.glob(f"fold_*/{checkpoint}"))
-        chosen = list(map(str, folds)) if folds else [name for name in trained if name != "all"] or trained
+        paths = filter(None, (checkpoint_in(own, checkpoint) for own in sorted(folder.glob("fold_*"))))
+        trained = {path.parent.name.removeprefix("fold_"): path for path in paths}
+        chosen = list(map(str, folds)) if folds else [name for name in trained if name != "all"] or list(trained)
         if not chosen or set(chosen) - set(trained):
             raise FBPError(
                 f"{folder} has {checkpoint} for {'folds ' + ', '.join(trained) if trained else 'no fold'}. "
@@ -89,7 +97,7 @@ class Model:
         plans = read_json(folder / "plans.json")
         with naming(folder):
             section = PluginPlans.of(plans)
-        opened = tuple(Fold.open(folder / f"fold_{name}" / checkpoint) for name in chosen)
+        opened = tuple(Fold.open(trained[name]) for name in chosen)
         return cls(folder, plans, section, read_json(folder / "dataset.json"), opened)
 
     @cached_property
@@ -113,7 +121,7 @@ class Model:
     @cached_property
     def postprocessing(self) -> Path | None:
         """The file in which nnU-Net chose postprocessing for this model."""
-        return next(iter(sorted(self.folder.glob("**/postprocessing.pkl"))), None)
+        return min(self.folder.glob("**/postprocessing.[jp][sk]*"), default=None)
 
     def network(self, fold: Fold) -> "torch.nn.Module":
         """Build a fold's network."""

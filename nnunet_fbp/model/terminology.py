@@ -32,11 +32,11 @@ _COLOURS = {
 
 
 class _Term(Schema):
-    code: str | None = Field(None, pattern=r"^[\w.-]{1,16}$")
-    scheme: str = Field("SCT", pattern=r"^[\w.-]{1,16}$")
-    meaning: str | None = Field(None, pattern=r"^[^\\^~|\r\n]{1,64}$")
+    code: str | None = Field(default=None, pattern=r"^[\w.-]{1,16}$")
+    scheme: str = Field(default="SCT", pattern=r"^[\w.-]{1,16}$")
+    meaning: str | None = Field(default=None, pattern=r"^[^\\^~|\r\n]{1,64}$")
     side: Literal["left", "right"] | None = None
-    colour: str | None = Field(None, pattern="^#[0-9a-fA-F]{6}$")
+    colour: str | None = Field(default=None, pattern="^#[0-9a-fA-F]{6}$")
 
 
 def colour_of(name: str) -> tuple[int, int, int]:

@@ -118,7 +118,7 @@ def check_preprocessed(data_folder: Path, fingerprint: str) -> None:
 def check_same_plans(model_folder: Path, plans: Json) -> None:
     """Refuse to add to a model trained under other plans. All its folds share one plans.json."""
     stored = model_folder / "plans.json"
-    if stored.exists() and any(model_folder.glob("fold_*/checkpoint_*.pth")) and read_json(stored) != plans:
+    if stored.exists() and any(model_folder.glob("fold_*/checkpoint_*")) and read_json(stored) != plans:
         raise FBPError(
             f"The model in {model_folder} was trained under other plans, and is left as it is. To train a "
             "second model, plan with -overwrite_plans_name NAME and train with -p NAME, or move that folder "

@@ -8,6 +8,7 @@ from typing import Any, NotRequired, TypedDict, cast
 import numpy as np
 
 from atlas import Prior, Review
+from atlas.review import Stray
 from atlas.space import Matrix, transformed
 from localizer import OrganBox
 from nnunet_fbp._support.errors import FBPError
@@ -21,6 +22,7 @@ from nnunet_fbp.scans.outputs import RECORD_FORMAT
 from nnunet_fbp.scans.scan import Remarks
 
 _VERSION = 1
+_MOST_CORNERS = 40
 _MOST_PIECES, _LEAST_PIECE_ML = 20, 0.1  # More or smaller ones would only clutter a report.
 
 
@@ -155,18 +157,22 @@ def prior_entry(prior: Prior, review: Review | None, to_patient: Matrix) -> Prio
     correlation = [round(registration.correlation, 3) for registration in prior.registrations]
     if review is None or review.skip_reason:
         return PriorEntry(applied=False, correlation=correlation, reason=str(review and review.skip_reason))
-    largest = sorted(review.removed, key=lambda piece: -piece[1])[:_MOST_PIECES]
-    boxes = [(name, ml, _box(corners_mm, to_patient)) for name, ml, corners_mm in largest if ml >= _LEAST_PIECE_ML]
+    largest = sorted(review.removed, key=lambda piece: -piece.volume_ml)[:_MOST_PIECES]
     return PriorEntry(
         applied=True,
         correlation=correlation,
         removed_ml={name: round(ml, 3) for name, ml in review.removed_ml.items()},
         relabelled_ml={name: round(ml, 3) for name, ml in review.relabelled_ml.items()},
-        removed_pieces=[
-            {"label": name, "volume_ml": round(ml, 3), "min_mm": box["min_mm"], "max_mm": box["max_mm"]}
-            for name, ml, box in boxes
-        ],
+        removed_pieces=[_piece(piece, to_patient) for piece in largest if piece.volume_ml >= _LEAST_PIECE_ML],
     )
+
+
+def _piece(piece: Stray, to_patient: Matrix) -> Json:
+    box, outline = _box(piece.corners_mm, to_patient), piece.outline_mm[:: len(piece.outline_mm) // _MOST_CORNERS + 1]
+    place = {key: box[key] for key in ("min_mm", "max_mm")} | {
+        "outline_mm": transformed(to_patient, outline).round(1).tolist()
+    }
+    return {"label": piece.name, "volume_ml": round(piece.volume_ml, 3)} | place
 
 
 def _box(corners_mm: Matrix, to_patient: Matrix, confidence: float = 1.0) -> Json:

@@ -15,7 +15,7 @@ from nnunet_fbp.preprocessing.properties import write_probabilities
 from nnunet_fbp.scans.cases import Case
 from nnunet_fbp.scans.outputs import record_path, stamp_of
 from nnunet_fbp.scans.segments import Segment
-from nnunet_fbp.scans.volumes import ending_of, write_volume
+from nnunet_fbp.scans.volumes import stem_of, write_volume
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ResultFiles:
         segments: Sequence[Segment] = (),
     ) -> "ResultFiles":
         """Name a case's files after its label map."""
-        folder, name = labels.parent, labels.name[: -len(ending_of(labels) or "") or None]
+        folder, name = labels.parent, stem_of(labels)
         extras = tuple((own, folder / (name + own.ending)) for own in writers if case.is_dicom or not own.needs_dicom)
         return cls(
             labels,

@@ -43,6 +43,7 @@ class Geometry:
         crop = crop or whole([grid.shape_zyx[axis] for axis in axes])
         from_mm = tuple(grid.spacing_mm[::-1][axis] for axis in axes)
         to_mm = (from_mm[0], *configuration.spacing_mm)[-3:] if configuration.resamples else from_mm
+        to_mm = tuple(wanted or own for wanted, own in zip(to_mm, from_mm, strict=True))
         sizes = [(n, max(1, round(a / b * n))) for n, a, b in zip(shape_of(crop), from_mm, to_mm, strict=True)]
         sizes = list(zip(shape_of(crop), shape, strict=True)) if shape else sizes
         inward = zip(sizes, configuration.image_interpolation.orders(from_mm, to_mm), strict=True)

@@ -29,6 +29,11 @@ def ending_of(path: Path) -> str | None:
     return next((ending for ending in _ENDINGS if path.name.lower().endswith(ending)), None)
 
 
+def stem_of(path: Path) -> str:
+    """Return a volume's name without its ending."""
+    return path.name[: -len(ending_of(path) or path.suffix) or None]
+
+
 @dataclass(frozen=True)
 class VolumeFile:
     """A volume on disk. `ending` names its format."""
@@ -55,7 +60,7 @@ class VolumeFile:
     @property
     def stem(self) -> str:
         """The file's name without its ending."""
-        return self.path.name[: -len(ending_of(self.path) or self.path.suffix) or None]
+        return stem_of(self.path)
 
     @cached_property
     def paths(self) -> tuple[Path, ...]:

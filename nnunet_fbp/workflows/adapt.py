@@ -17,9 +17,9 @@ from nnunet_fbp.adaptation.profile import Profile
 from nnunet_fbp.scans.archives import on_disk
 from nnunet_fbp.scans.cases import Case
 from nnunet_fbp.scans.finding import find_cases
-from nnunet_fbp.scans.outputs import Output, ResultFiles, check_outputs, output_paths, stamp_of
+from nnunet_fbp.scans.outputs import Output, check_outputs, output_paths, record_path, stamp_of
 from nnunet_fbp.scans.scan import Scan
-from nnunet_fbp.scans.volumes import ending_of, write_volume
+from nnunet_fbp.scans.volumes import ending_of, stem_of, write_volume
 
 _SLICE_FILES = f"{'[0-9]' * 5}.dcm"
 
@@ -74,7 +74,7 @@ class _Result:
 
     @property
     def record(self) -> Path:
-        return ResultFiles.of(self.case, self.volume).record
+        return record_path(self.volume.parent, stem_of(self.volume))
 
     @property
     def place(self) -> Path:

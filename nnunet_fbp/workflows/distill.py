@@ -18,9 +18,9 @@ from tqdm import tqdm
 
 from nnunet_fbp._support.batch import Failures
 from nnunet_fbp._support.errors import FBPError
-from nnunet_fbp._support.files import Json, digest, replacing, write_json
+from nnunet_fbp._support.files import Json, digest, write_json
 from nnunet_fbp.evaluation.metrics import dice
-from nnunet_fbp.model.folder import CHECKPOINT, Model
+from nnunet_fbp.model.folder import Model, checkpoint_in
 from nnunet_fbp.model.labels import same_name
 from nnunet_fbp.model.parts import Description
 from nnunet_fbp.predict.devices.choosing import find_device
@@ -61,7 +61,8 @@ class Distillation:
 
     def describe(self) -> Iterator[str]:
         """Yield the figures in plain words."""
-        yield f"The student learnt from {self.trained_on} scans, starting from {self.start}. {self.left_out} were left out."
+        yield f"The student started from {self.start}, and learnt from {self.trained_on} scans."
+        yield f"Scans left out, as they are to be checked: {self.left_out}."
         yield f"Dice with the teacher on {self.held_out} scans of other patients:"
         scores = self.agreement | ({"mean": mean(self.agreement.values())} if self.agreement else {})
         yield from (f"  {name:32}{score:.3f}" for name, score in scores.items())
@@ -166,7 +167,7 @@ def _train(lessons: Sequence[Lesson], description: Json, work: Path, device: str
         workspace.model(_DATASET, "FBPPlans"),
         (sys.executable, "-m", "nnunet_fbp.plugin.training.standalone"),
     )
-    if not (model / "fold_0" / CHECKPOINT).exists():
+    if not checkpoint_in(model / "fold_0"):
         with (
             ThreadPoolExecutor(1) as beside,
             tqdm(desc="Training", total=description["fbp"]["epochs"], unit="epoch") as bar,
@@ -176,7 +177,7 @@ def _train(lessons: Sequence[Lesson], description: Json, work: Path, device: str
                 logs = "".join(path.read_text() for path in sorted(model.glob("fold_0/training_log_*")))
                 bar.update(max(map(int, ["0", *re.findall(r"Epoch (\d+)", logs)])) - bar.n)
             training.result()
-            bar.update(bar.total - bar.n)
+            bar.update(description["fbp"]["epochs"] - bar.n)
     return model
 
 
@@ -196,15 +197,9 @@ def _score(student: Predictor, lessons: Sequence[Lesson]) -> tuple[dict[str, flo
 
 
 def _deliver(trained: Path, result: Distillation, draft: Path, output: Path) -> None:
-    for name in (
-        "plans.json",
-        "dataset.json",
-        "dataset_fingerprint.json",
-        f"fold_0/{CHECKPOINT}",
-        "fold_0/progress.png",
-    ):
-        with replacing(draft / name) as partial:
-            shutil.copyfile(trained / name, partial)
+    shutil.copytree(
+        trained, draft, ignore=shutil.ignore_patterns("*_best.*", "*.txt", "debug.json"), dirs_exist_ok=True
+    )
     write_json({"format": "nnunet-fbp-distillation", "version": 1} | asdict(result), draft / "distillation.json")
     if output.exists():
         output.rmdir()

@@ -4,11 +4,9 @@ from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import torch
-
 from nnunet_fbp._support.errors import FBPError
 from nnunet_fbp._support.files import write_json
-from nnunet_fbp.model.checkpoint import VNET, read_checkpoint
+from nnunet_fbp.model.checkpoint import VNET, read_checkpoint, write_checkpoint
 from nnunet_fbp.model.folder import Model
 from nnunet_fbp.scans.outputs import check_new_folder
 
@@ -38,12 +36,11 @@ def export_model(model: Model, folder: Path) -> None:
         write_json(model.dataset, partial / "dataset.json")
         model.profile.save(partial / "kernel_profile.json")
         for fold in model.folds:
-            (partial / fold.path.parent.name).mkdir()
             content = {
                 "network_weights": read_checkpoint(fold.path)["network_weights"],
                 "init_args": {"configuration": fold.configuration_name},
                 "trainer_name": "nnUNetTrainer",
                 "inference_allowed_mirroring_axes": None,
             }
-            torch.save(content, partial / fold.path.parent.name / fold.path.name)
+            write_checkpoint(content, partial / fold.path.parent.name / fold.path.name)
         partial.replace(folder)

@@ -11,7 +11,7 @@ from localizer.boxes import boxes_of_labels, read_annotation
 from nnunet_fbp._support.batch import progress
 from nnunet_fbp._support.cores import cpu_count
 from nnunet_fbp._support.errors import FBPError
-from nnunet_fbp._support.files import replacing, write_bytes
+from nnunet_fbp._support.files import write_bytes
 from nnunet_fbp._support.memory import keep_freed_memory
 from nnunet_fbp.model.dataset import Dataset
 from nnunet_fbp.model.folder import LOCALIZER_KEY, Model
@@ -117,12 +117,10 @@ def boxed_scans(source: Path | str) -> dict[str, BoxedScan]:
 
 def store_localizer(localizer: Localizer, model: Model) -> None:
     """Put a localizer into a model's checkpoints, where nnU-Net's zip export keeps it."""
-    import torch
 
-    from nnunet_fbp.model.checkpoint import as_attachment, read_checkpoint
+    from nnunet_fbp.model.checkpoint import as_attachment, read_checkpoint, write_checkpoint
 
     for fold in model.folds:
         content = read_checkpoint(fold.path)
         content["init_args"][LOCALIZER_KEY] = as_attachment(localizer.to_bytes())
-        with replacing(fold.path) as partial:
-            torch.save(content, partial)
+        write_checkpoint(content, fold.path)

@@ -42,13 +42,13 @@ class Pool:
         data: list[Tensor] = []
         labels, shapes, locations = [], [], []
         for name in np.random.permutation(dataset.identifiers):
-            image, truth, _, properties = dataset.load_case(name)
+            image, truth, *_ = dataset.load_case(name)
             if data and sum(own.numel() for own in data) + np.prod(image.shape) > most_voxels:
                 break
             data.append(torch.from_numpy(image[:]).flatten(1).to(device, torch.float16))
-            labels.append(torch.from_numpy(truth[:]).flatten().to(device, torch.int16))
+            labels.append(torch.from_numpy(truth := truth[:]).flatten().to(device, torch.int16))
             shapes.append(image.shape[1:])
-            locations.append([rows[:, 1:] for rows in properties["class_locations"].values() if len(rows)])
+            locations.append(_locations(truth[0]))
         starts = np.cumsum([0, *map(len, labels)])[:-1]
         return cls(torch.cat(data, 1), torch.cat(labels), starts, np.array(shapes), locations)
 
@@ -83,7 +83,7 @@ class Pool:
         weights = torch.stack([shares[z][:, 0] * shares[y][:, 1] * shares[x][:, 2] for z, y, x in corners])
         data, near = (self.data[:, index] * weights).sum(1).movedim(0, 1), self.labels[index]
         labels, mixed = near[0].clone(), (near != near[0]).any(0).nonzero(as_tuple=True)
-        near, weights = near[:, *mixed], weights[:, *mixed]
+        near, weights = near[:, mixed[0], mixed[1]], weights[:, mixed[0], mixed[1]]
         winner = ((near[:, None] == near) * weights).sum(1).argmax(0, keepdim=True)
         labels[mixed] = near.gather(0, winner)[0]
         return data, labels.masked_fill_(is_outside, PADDING)
@@ -101,6 +101,13 @@ class Pool:
     def _tensor(self, values: NDArray[Any]) -> Tensor:
         values = values.astype(np.float32) if values.dtype == float else values
         return torch.from_numpy(values).to(self.data.device, non_blocking=True)
+
+
+def _locations(labels: NDArray[np.integer]) -> list[NDArray[np.intp]]:
+    """Return every other voxel of each label that has some."""
+    voxels = np.argwhere(labels[::2, ::2, ::2] > 0) * 2
+    values = labels[*voxels.T]
+    return [voxels[values == value] for value in np.unique(values)]
 
 
 def _distortion(spacing_mm: Sequence[float]) -> NDArray[np.float64]:

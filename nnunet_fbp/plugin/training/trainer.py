@@ -89,10 +89,15 @@ class FBPTrainer(nnUNetTrainer):
         self.logger.plot_progress_png = partial(self._plot_seldom, self.logger.plot_progress_png)
         self._reseed()
 
+    @property
+    def _rank(self) -> int:
+        """This process's number among all of the run, on whatever computer."""
+        return distributed.get_rank() if self.is_ddp else 0
+
     def _reseed(self) -> None:
         if self._schedule.seed is not None:
             fold = self.fold if isinstance(self.fold, int) else 0
-            parts = [self._schedule.seed, self.local_rank, self.current_epoch, fold]
+            parts = [self._schedule.seed, self._rank, self.current_epoch, fold]
             seed = np.random.SeedSequence(parts).generate_state(1)
             np.random.seed(seed)
             torch.manual_seed(int(seed[0]))
@@ -238,12 +243,12 @@ class FBPTrainer(nnUNetTrainer):
         model = self._trained(Options(save_probabilities=save_probabilities))
         names, ranks = self.do_split()[1], distributed.get_world_size() if self.is_ddp else 1
         for first in range(0, len(names), ranks * _CASES_BETWEEN_BARRIERS):
-            for name in names[first + self.local_rank : first + ranks * _CASES_BETWEEN_BARRIERS : ranks]:
+            for name in names[first + self._rank : first + ranks * _CASES_BETWEEN_BARRIERS : ranks]:
                 self.print_to_log_file(f"predicting {name}")
                 data.predict(model, name, output)
             if self.is_ddp:
                 distributed.barrier()
-        if self.local_rank == 0:
+        if self._rank == 0:
             labels, added = self.label_manager, self._base.added_labels.values() if self._base else ()
             metrics = compute_metrics_on_folder(
                 str(data.truth_folder),
@@ -309,7 +314,9 @@ class FBPTrainer(nnUNetTrainer):
 
     def save_checkpoint(self, filename: str) -> None:
         """Write a checkpoint whole, so that a run that is killed can always continue."""
-        if self.local_rank == 0 and not self.disable_checkpointing:
+        if filename.endswith(".safetensors"):  # nnU-Net writes those whole itself.
+            super().save_checkpoint(filename)
+        elif self._rank == 0 and not self.disable_checkpointing:
             with replacing(Path(filename)) as path:
                 super().save_checkpoint(str(path))
 

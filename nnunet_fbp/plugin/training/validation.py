@@ -86,6 +86,8 @@ class _PreprocessedScan(InputScan):
         return self.data.survey_scan(self.name)
 
     def preprocess(self, configuration: Configuration) -> tuple[Floats, Geometry]:
-        data, _, _, properties = nnUNetDatasetBlosc2(str(self.data.folder), [self.name]).load_case(self.name)
+        dataset = nnUNetDatasetBlosc2(str(self.data.folder), [self.name])
+        data, _, _, *rest = dataset.load_case(self.name)
+        properties = rest[0] if rest else dataset.get_properties(self.name)  # nnU-Net 2.9 loads them apart.
         crop = tuple(slice(*side) for side in properties["bbox_used_for_cropping"])
         return data[:], Geometry.on(Grid.of(self.channels[0]), configuration, crop)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_tracing = threading.Lock()
+_exporting = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ class Network:
 
 
 def _is_nnunets(module: "torch.nn.Module") -> bool:
-    """Tell a U-Net that is known to take any size of input, and to end in its head."""
+    """Tell a U-Net that is known to end in its head."""
     return type(module).__module__ == "dynamic_network_architectures.architectures.unet"
 
 
@@ -90,7 +90,7 @@ def _convert(network: Network) -> bytes:
     import torch
 
     ov = import_openvino()
-    from openvino.frontend.pytorch.ts_decoder import TorchScriptPythonDecoder
+    from openvino.frontend.pytorch.fx_decoder import TorchFXPythonDecoder
 
     from nnunet_fbp.predict.engines.decoder import MergedDecoder
 
@@ -99,17 +99,15 @@ def _convert(network: Network) -> bytes:
     (module, head), shape = network.parts(), [1, *network.input_shape]
     if _is_nnunets(module) and type(module.decoder).__name__ == "UNetDecoder" and not network.as_is:
         module.decoder = MergedDecoder(module.decoder)
-    # Tracing runs the network in full precision, which on a whole tile takes gigabytes.
-    example = torch.zeros([*shape[:2], *2 * np.prod(module.encoder.strides, 0)] if _is_nnunets(module) else shape)
     buffer = io.BytesIO()
-    with _tracing, warnings.catch_warnings(action="ignore"), torch.no_grad(), TemporaryDirectory() as folder:
-        traced = torch.jit.trace(module, example, check_trace=False)
+    with _exporting, warnings.catch_warnings(action="ignore"), torch.no_grad(), TemporaryDirectory() as folder:
+        program = torch.export.export(module.eval(), (torch.empty(shape),))
         # The front end is used directly, since convert_model reads this program's command line.
         frontend = ov.frontend.FrontEndManager().load_by_framework("pytorch")
-        decoder = TorchScriptPythonDecoder(traced, example_input=example)  # must outlive the conversion
+        decoder = TorchFXPythonDecoder.from_exported_program(
+            program, dynamic_shapes=False
+        )  # must outlive the conversion
         graph = frontend.load(decoder)
-        graph.set_partial_shape(graph.get_inputs()[0], ov.PartialShape(shape))
-        graph.set_element_type(graph.get_inputs()[0], ov.Type.f32)
         ov.save_model(frontend.convert(graph), Path(folder, "model.xml"), compress_to_fp16=False)
         if head:
             np.save(Path(folder, "head.npy"), head.rows)

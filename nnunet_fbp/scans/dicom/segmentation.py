@@ -4,10 +4,12 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import highdicom as hd
 import numpy as np
 import SimpleITK as sitk
+from numpy.typing import NDArray
 from pydicom.sr.codedict import codes
 
 from nnunet_fbp._support.errors import FBPError
@@ -28,6 +30,7 @@ def write_dicom_seg(labels: sitk.Image, segments: Sequence[Segment], series: obj
         )
         for source in sources:
             source.SliceThickness = series.slices[0].thickness_mm or round(labels.GetSpacing()[2], 4)
+        pixels: NDArray[Any]
         if any(len(segment.members) > 1 for segment in segments):
             pixels = np.stack([np.isin(planes, segment.members) for segment in segments], -1).view(np.uint8)
         else:

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from nnunet_fbp.predict.engines.ensemble import Ensemble
 from scipy import ndimage
 
 from nnunet_fbp import Predictor
 from nnunet_fbp._support.files import read_json, write_json
 from nnunet_fbp.evaluation.metrics import dice
 from nnunet_fbp.model.folder import Model
-from nnunet_fbp.predict.engines.ensemble import Ensemble
 from nnunet_fbp.predict.engines.loading import Engine
 from nnunet_fbp.predict.folder import FolderResult
 from nnunet_fbp.scans.volumes import write_volume

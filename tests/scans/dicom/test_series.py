@@ -8,6 +8,8 @@ from pydicom.uid import EnhancedCTImageStorage, generate_uid
 
 import nnunet_fbp
 from nnunet_fbp import FBPError
+from nnunet_fbp.model.labels import Labels
+from nnunet_fbp.model.terminology import segments_of
 from nnunet_fbp.scans.dicom.segmentation import write_dicom_seg
 from nnunet_fbp.scans.finding import find_cases
 from nnunet_fbp.scans.scan import Remarks
@@ -258,7 +260,12 @@ def test_dicom_seg_refers_to_its_sources_and_reads_back_with_gdcm(tmp_path, cosi
     scan = case.read()[0].image
     x, y, _ = np.moveaxis(points_of(scan), -1, 0)
     labels = np.where(np.hypot(x, y) < 25, np.where(scene(points_of(scan)) > 50, 7, 3), 0).astype(np.uint8)
-    write_dicom_seg(like(labels, scan), {"low": 3, "high": 7, "absent": 9}, case.sources[0], tmp_path / "seg.dcm")
+    write_dicom_seg(
+        like(labels, scan),
+        segments_of(Labels.from_dataset({"labels": {"low": 3, "high": 7, "absent": 9}})),
+        case.sources[0],
+        tmp_path / "seg.dcm",
+    )
 
     header, frames = pydicom.dcmread(tmp_path / "seg.dcm"), array(sitk.ReadImage(tmp_path / "seg.dcm")) > 0
     sources = {file.SOPInstanceUID: file for file in map(pydicom.dcmread, case.sources[0].paths)}
