@@ -48,7 +48,8 @@ class Component:
         axis = int(np.abs(affine[2, 2::-1]).argmax())
         planes = np.moveaxis(self.mask, axis, 0)
         level = int(planes.sum((1, 2)).argmax())
-        line = np.asarray(max(contour_generator(z=np.pad(planes[level], 1)).lines(0.5), key=len))
+        lines = [np.asarray(line) for line in contour_generator(z=np.pad(planes[level], 1)).lines(0.5)]
+        line = max(lines, key=len)
         index = np.insert(line[:, ::-1] - 1, axis, level, axis=1) + [side.start for side in self.box]
         return transformed(affine, index[:, ::-1])
 

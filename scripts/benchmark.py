@@ -31,18 +31,28 @@ from common import (
 import nnunet_fbp
 from atlas import Prior
 from localizer import Localizer
+from nnunet_fbp._support.files import write_json
 from nnunet_fbp._support.threads import cpu_count
 from nnunet_fbp.model.folder import Model
 from nnunet_fbp.predict.locating import compiled
-from nnunet_fbp.predict.settings import FAST_STEP, STOCK_STEP
 from nnunet_fbp.scans.volumes import write_volume
 from nnunet_fbp.simulation.sites import Labelled, Workspace
+from nnunet_fbp.workflows.export import export_model
 
 REAL = {"example": "example/ct", "abdomen": "abdomen/ct"} | {name: f"pairs/{name}/sharp" for name in PAIRS}
 THICK = ["abdomen", *PAIRS]
 PLANNERS = {"stock": ("-overwrite_target_spacing", 1.5, 1.5, 1.5), "nnunet-fbp": ("-pl", "FBPPlanner")}
 FOLDER = 20
-TUNED = "tuned", "tuned, step 0.75"
+
+
+def entry_point(module: str, function: str) -> list[str]:
+    """Return a command that needs only its package to be importable."""
+    return [sys.executable, "-c", f"import sys; from {module} import {function}; sys.exit({function}())"]
+
+
+OURS = entry_point("nnunet_fbp.cli.predict", "main")
+STOCK = entry_point("nnunetv2.inference.predict_from_raw_data", "predict_entry_point_modelfolder")
+TOTALSEGMENTATOR = [*entry_point("totalsegmentator.bin.TotalSegmentator", "main"), "--ml"]
 
 
 def timed(work: Path, *command: object, **variables: str) -> tuple[float, float]:
@@ -61,6 +71,25 @@ def timed(work: Path, *command: object, **variables: str) -> tuple[float, float]
     return time.perf_counter() - start, peak / 1e9
 
 
+def totalsegmentator_home(work: Path, weights: Path) -> dict[str, str]:
+    """Return the variables under which TotalSegmentator runs on some weights, and reports its use to no one."""
+    settings = {"totalseg_id": "none", "send_usage_stats": False, "prediction_counter": 0}
+    write_json(settings | {"statistics_disclaimer_shown": True}, work / "totalsegmentator/config.json")
+    return {
+        "TOTALSEG_HOME_DIR": str(work.resolve() / "totalsegmentator"),
+        "TOTALSEG_WEIGHTS_PATH": str(weights.resolve()),
+    }
+
+
+def agreement(found: sitk.Image, other: sitk.Image) -> tuple[float, float]:
+    """Return the mean and the lowest Dice of the labels of which either map has a millilitre."""
+    a, b = (sitk.GetArrayViewFromImage(image).ravel() for image in (found, other))
+    sizes = np.bincount(a[a > 0], minlength=256) + np.bincount(b[b > 0], minlength=256)
+    counted = sizes * np.prod(found.GetSpacing()) >= 2000
+    dices = 2 * np.bincount(a[(a == b) & (a > 0)], minlength=256)[counted] / sizes[counted]
+    return (float(dices.mean()), float(dices.min())) if len(dices) else (np.nan, np.nan)
+
+
 @cache
 def case_of(data: Path, name: str) -> Labelled:
     return benchmark_torso(data) if name == "torso" else labelled(data / f"{REAL.get(name, REAL['example'])}.nii.gz")
@@ -72,91 +101,84 @@ def written(work: Path, name: str, scan: sitk.Image, count: int = 1) -> Path:
     return work / name
 
 
-def ours(args: Namespace, model: str, scans: Path, output: Path) -> list[object]:
-    """A stock model has no kernel to adapt to, and is to give stock's labels."""
-    path = model_path(args, model)
-    return [
-        "nnUNetv2_predict_fbp",
-        "-i",
-        scans,
-        "-o",
-        output,
-        "-m",
-        path,
-        *["--adapt"] * bool(Model.open(path).profile),
-    ]
+def side_by_side(
+    args: Namespace, title: str, commands: dict[str, list[object]], truth: sitk.Image | None, **variables: str
+) -> None:
+    """Print each command's median time, and how its labels compare with the first one's. The last is ours."""
+    work, rows = args.work / "benchmark", []
+    for way, command in commands.items():
+        shutil.rmtree(output := work / "out", ignore_errors=True)
+        output.mkdir(parents=True)
+        target, runs = output / "case0.nii.gz" if way == "TotalSegmentator" else output, []
+        while len(runs) < args.runs and sum(seconds for seconds, _ in runs) < args.seconds:
+            runs.append(timed(work, *command, "-o", target, **variables))
+        (seconds, peak), found = np.median(runs, 0), sitk.ReadImage(output / "case0.nii.gz")
+        if not rows:
+            first_s, first = seconds, found
+        dices = [np.nanmean(organ_dice(found, truth)) if truth else np.nan, *agreement(found, first)]
+        rows.append([way, len(runs), f"{seconds:.1f}", f"{first_s / seconds:.1f}x", f"{peak:.2f}", *dices])
+        print(rows[-1], file=sys.stderr, flush=True)
+    table([title, "Runs", "Seconds", "Speed", "Peak GB", "Dice with labels", "With the first", "Lowest"], rows)
+    record = json.loads((output / "case0.json").read_text())
+    print(f"Stages in seconds: {record['seconds']}. Tiles: {record['tiles']}.\n", flush=True)
 
 
 def commands(args: Namespace) -> None:
-    work = args.work / "benchmark"
-    installed = work / "results/Dataset001_Model/Any__Any__any"
-    shutil.rmtree(installed, ignore_errors=True)
-    shutil.copytree(Model.open(model_path(args, args.model)).folder, installed)
-    tuned = sys.executable, Path(__file__).with_name("tuned_peer.py"), installed
-    flags = "-d", 1, "-tr", "Any", "-p", "Any", "-c", "any", "-f", 0, "-device", "cpu", "--disable_tta"
-    peer_cache = {"NNUNET_FBP_CACHE": str(work / "peer cache")}
-    timed(
-        work,
-        *tuned,
-        written(work, "empty", case_of(args.data, "example")[0][:8, :8, :8]),
-        work / "out",
-        1,
-        **peer_cache,
+    """Both caches are filled first, on a scan of one tile. The tuned peer takes our step."""
+    work, model = args.work / "benchmark", Model.open(model_path(args, args.model))
+    plain, step = (
+        work / "plain" / args.model if model.profile else model.folder,
+        nnunet_fbp.Predictor(model.folder).settings.step_size,
     )
-    for name in args.cases:
+    if model.profile:
+        shutil.rmtree(plain, ignore_errors=True)
+        export_model(model, plain)
+    for name in ["empty", *args.cases]:
         scan, truth = case_of(args.data, name)
-        scans, output = written(work, name, scan, FOLDER if name == "folder" else 1), work / f"{name} out"
-        shutil.rmtree(work / "cache", ignore_errors=True)
-        results = {}
-        for way in ("nnunet-fbp, first run", "nnunet-fbp"):
-            measured = timed(work, *ours(args, args.model, scans, output))
-            results[way] = *measured, sitk.ReadImage(output / "case0.nii.gz")
-        record = json.loads((output / "case0.json").read_text())
-        peers = {
-            "nnunet-fbp, step 0.75": [*ours(args, args.model, scans, output), "-step_size", FAST_STEP],
-            "stock": ["nnUNetv2_predict", "-i", scans, "-o", output, *flags],
-            "tuned": [*tuned, scans, output, STOCK_STEP],
-            "tuned, step 0.75": [*tuned, scans, output, FAST_STEP],
+        scans = written(
+            work, name, scan[50:70, 40:60, 60:80] if name == "empty" else scan, FOLDER if name == "folder" else 1
+        )
+        ways = {
+            "stock": [*STOCK, "-i", scans, "-m", plain, "-f", 0, "-device", "cpu", "--disable_tta"],
+            "tuned": [sys.executable, Path(__file__).with_name("tuned_peer.py"), plain, scans, step],
+            "nnunet-fbp": [*OURS, "-i", scans, "-m", model.folder, *["--adapt"] * bool(model.profile)],
         }
-        faster = [] if record["tiles"]["step_size"] == FAST_STEP else ["nnunet-fbp, step 0.75"]
-        for way in (*faster, "stock", *args.tuned):
-            variables = {} if way in faster else peer_cache
-            results[way] = *timed(work, *peers[way], **variables), sitk.ReadImage(output / "case0.nii.gz")
-        stock_s, _, stock_labels = results["stock"]
-        rows = []
-        for way, (seconds, peak, found) in results.items():
-            scores = [np.nanmean(organ_dice(found, other)) for other in (truth, stock_labels)]
-            rows.append([way, f"{seconds:.1f}", f"{stock_s / seconds:.1f}x", f"{peak:.2f}", *scores])
-        title = f"{args.model} on {name}, {'×'.join(map(str, scan.GetSize()))}"
-        table([title, "Seconds", "Speed", "Peak GB", "Dice against labels", "Against stock"], rows)
-        print(f"Stages in seconds: {record['seconds']}. Tiles: {record['tiles']}.\n", flush=True)
+        if name == "empty":
+            for way in ("tuned", "nnunet-fbp"):
+                timed(work, *ways[way], "-o", work / f"empty {way} {args.model}")
+        else:
+            side_by_side(args, f"{args.model} on {name}, {'×'.join(map(str, scan.GetSize()))}", ways, truth)
+
+
+def totalsegmentator(args: Namespace) -> None:
+    """Its own command beside ours, on stand-in weights. On two cores, the full model's takes an hour for the torso."""
+    work, model = args.work / "benchmark", "totalsegmentator" + "-fast" * args.fast
+    for name in args.cases:
+        scans = written(work, name, case_of(args.data, name)[0])
+        peer, own = (
+            [*TOTALSEGMENTATOR, "-i", scans / "case0_0000.nii.gz", "-d", "cpu", *["--fast"] * args.fast],
+            [*OURS, "-i", scans, "-m", model],
+        )
+        ways = {"TotalSegmentator": peer, "nnunet-fbp --exact": [*own, "--exact"], "nnunet-fbp": own}
+        home = totalsegmentator_home(args.work, args.work / "models" / args.weights)
+        side_by_side(args, f"{model} on {name}", {way: ways[way] for way in ways if way not in args.skip}, None, **home)
 
 
 def scaling(args: Namespace) -> None:
-    """Models are already compiled, but for those marked as first runs."""
-    work, torso = args.work / "benchmark", case_of(args.data, "torso")[0]
-    short, small = written(work, "torso", torso), case_of(args.data, "example")[0][40:80, 30:70, 60:80]
-    thin, long = (written(work, f"{mm} mm", benchmark_torso(args.data, 3000, mm)[0]) for mm in (0.2, 2))
-    shutil.rmtree(work / "cache", ignore_errors=True)
+    """The starter on very long scans, and on many small ones. Its cache is filled first."""
+    work, example = args.work / "benchmark", case_of(args.data, "example")[0]
     jobs = {
-        "large, 118 classes, first run": ("many", short, {}),
-        "large, 118 classes": ("many", short, {}),
-        "study, first run": ("study", short, {}),
-        "study": ("study", short, {}),
-        "study, with AVX2 only": ("study", short, {"ONEDNN_MAX_CPU_ISA": "AVX2"}),
-        "study, 3,000 slices of 0.2 mm": ("study", thin, {}),
-        "study, 3,000 slices of 2 mm": ("study", long, {}),
-        "study, no crop": ("study", short, {}, "--no-crop"),
-        "study, no crop, 3,000 slices of 2 mm": ("study", long, {}, "--no-crop"),
+        "first run": written(work, "example", example),
+        "one scan": work / "example",
+        f"{FOLDER} scans": written(work, "folder", example, FOLDER),
+        "3,000 slices of 0.2 mm": written(work, "thin", benchmark_torso(args.data, 3000, 0.2)[0]),
     }
-    jobs |= {f"study, {n} small scans": ("study", written(work, f"{n} small", small, n), {}) for n in args.counts}
-    rows = []
-    for name, (model, scans, variables, *flags) in jobs.items():
-        output = work / f"{name} out"
-        measured = timed(work, *ours(args, model, scans, output), *flags, **variables)
-        record = json.loads((output / "case0.json").read_text())
-        rows.append([name, *measured, record["tiles"]["computed"], record["engine"]])
-    table(["Job", "Seconds", "Peak GB", "Tiles", "Engine"], rows, 2)
+    shutil.rmtree(work / "cache", ignore_errors=True)
+    rows = [
+        [name, *timed(work, *OURS, "-i", scans, "-o", work / f"{name} out", "-m", "starter", "--adapt")]
+        for name, scans in jobs.items()
+    ]
+    table(["Job", "Seconds", "Peak GB"], rows, 2)
 
 
 def report(args: Namespace) -> None:
@@ -206,6 +228,8 @@ def stages(args: Namespace) -> None:
     predictor = nnunet_fbp.Predictor("starter", adapt=True)
     calls: dict[str, Callable[[], object]] = {
         "`nnunet_fbp.adapt`: profile and filter": lambda: nnunet_fbp.adapt(scan, "soft"),
+        "`nnunet_fbp.compare`: measure and fit": lambda: nnunet_fbp.compare(scan, "soft"),
+        "`nnunet_fbp.measure`": lambda: nnunet_fbp.measure(scan, truth),
         "`Prior.of(...).review`: mask, registration and product": lambda: Prior.of(scan, atlases).review(truth),
         "`Localizer.locate`, as the command runs it": lambda: locate(scan),
         "`Localizer.locate` on torch": lambda: Localizer.load().locate(scan),
@@ -223,13 +247,15 @@ def stages(args: Namespace) -> None:
 
     write_volume(scan, ct := work / "stages/ct.nii.gz")
     write_volume(truth, labels := work / "stages/labels.nii.gz")
-    output = work / "stages/out.nii.gz"
+    output = work / "stages/labels_out.nii.gz"
     lines = {
         "--help": ["--help"],
         "profile": ["profile", ct],
-        "adapt": ["adapt", ct, "--reference", "soft", "-o", output],
+        "adapt": ["adapt", ct, "--reference", "soft", "-o", work / "stages/adapted.nii.gz"],
         "atlas apply": ["atlas", "apply", ct, labels, "-m", "starter", "-o", output],
         "locate": ["locate", ct],
+        "measure": ["measure", ct, labels, "-o", work / "stages/table.csv"],
+        "measure --reference": ["measure", ct, labels, "-o", work / "stages/harmonised.csv", "--reference", "soft"],
         "evaluate --no-report": ["evaluate", labels, output, "-o", work / "stages/scores", "--no-report"],
         "report": ["report", work / "stages/scores", "--scans", ct],
     }
@@ -243,7 +269,10 @@ if __name__ == "__main__":
     arguments = parser(__doc__)
     cases = ["torso", *REAL, "folder"]
     arguments.add_argument("--cases", nargs="+", choices=cases, default=cases, help=f"folder is {FOLDER} of example")
-    arguments.add_argument("--model", choices=("starter", "study", "stock", "large"), default="starter")
-    arguments.add_argument("--tuned", nargs="*", choices=TUNED, default=TUNED, help="the peers besides stock")
-    arguments.add_argument("--counts", type=int, nargs="*", default=[50, 500], help="of small scans, for scaling")
-    run_parts(arguments, stages, commands, scaling, report, planning, training)
+    arguments.add_argument("--model", choices=("starter", "stock"), default="starter")
+    arguments.add_argument("--runs", type=int, default=3, help="of each command, whose median counts")
+    arguments.add_argument("--seconds", type=float, default=600, help="after which a command is not run again")
+    arguments.add_argument("--weights", choices=("real_size", "stand_ins"), default="real_size")
+    arguments.add_argument("--fast", action="store_true", help="TotalSegmentator's model at 3 mm")
+    arguments.add_argument("--skip", nargs="*", default=[], help="rows of TotalSegmentator's table")
+    run_parts(arguments, stages, commands, totalsegmentator, scaling, report, planning, training)

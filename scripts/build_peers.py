@@ -62,9 +62,11 @@ def classes_of(number: int) -> dict[str, int]:
     return {names[value]: own for own, value in enumerate(ENTRIES[number]["values"], 1)}
 
 
-def save_part(root: Path, number: int, features: tuple[int, ...], weights: Weights | None) -> None:
-    (name, spacing_mm, patch, stages), run = TASKS[number], ENTRIES[number]["model"].split("/")[1]
-    plans = stock_plans(spacing_mm, patch, features[:stages], (-1000, 1000))
+def save_part(
+    root: Path, number: int, features: tuple[int, ...], weights: Weights | None, spacing_mm: float = 0
+) -> None:
+    (name, own_mm, patch, stages), run = TASKS[number], ENTRIES[number]["model"].split("/")[1]
+    plans = stock_plans(spacing_mm or own_mm, patch, features[:stages], (-1000, 1000))
     save_model(root / name / run, plans, classes_of(number), weights, run.split("__")[0])
 
 

@@ -10,12 +10,9 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
 
-from nnunet_fbp._support.files import Json, write_json
 from nnunet_fbp.evaluation.metrics import dice
-from nnunet_fbp.model.dataset import Dataset
-from nnunet_fbp.model.folder import CHECKPOINT
 from nnunet_fbp.scans.grid import Grid
-from nnunet_fbp.simulation.sites import Labelled, Workspace
+from nnunet_fbp.simulation.sites import Labelled
 
 ORGANS = [
     f"{organ}{side}"
@@ -102,27 +99,6 @@ def refined(scan: sitk.Image, spacing_mm: tuple[float, ...]) -> sitk.Image:
 def labelled(path: Path) -> Labelled:
     """Return a scan with the eight organs of the labels beside it."""
     return sitk.ReadImage(path), read_organs(path.with_name("labels.nii.gz"))
-
-
-def trained(workspace: Workspace, cases: Callable[[], dict[str, Labelled]], options: Json) -> Path:
-    """Return a model trained on all of some cases, going on from wherever an earlier call stopped."""
-    model = workspace.model(DATASET)
-    if not (model / "plans.json").exists():
-        workspace.write_dataset(DATASET, cases(), LABELS, options)
-        workspace.run("nnUNetv2_plan_and_preprocess", "-d", 1, "-pl", "FBPPlanner", "-npfp", 1)
-    train(workspace, model)
-    return model
-
-
-def train(workspace: Workspace, model: Path, *flags: object, fold: int = 0) -> None:
-    """Train a planned model, or finish it. Every case is trained on, and one stands in for the validation set."""
-    dataset, plans, folder = model.parent.name, model.name.split("__")[1], model / f"fold_{fold}"
-    if not (folder / CHECKPOINT).exists():
-        names = [case.name for case in Dataset.open(workspace.folder / "raw" / dataset).cases]
-        splits = [{"train": names, "val": names[:1]}] * (fold + 1)
-        write_json(splits, workspace.folder / "preprocessed" / dataset / "splits_final.json")
-        flags = ("--c",) if any(folder.glob("checkpoint_*")) else flags
-        workspace.run("nnUNetv2_train", dataset, "3d_fullres", fold, "-tr", "FBPTrainer", "-p", plans, *flags)
 
 
 def full_resolution(data: Path) -> dict[str, tuple[Path, Path]]:

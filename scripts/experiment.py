@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from common import parser, train
+from common import parser
 
 import nnunet_fbp
 from nnunet_fbp._support.files import Json, digest, parse_json, write_json
@@ -15,6 +15,7 @@ from nnunet_fbp.evaluation.metrics import METRICS
 from nnunet_fbp.evaluation.scoring import Evaluation
 from nnunet_fbp.evaluation.statistics import mean_with_interval
 from nnunet_fbp.model.dataset import Dataset
+from nnunet_fbp.model.folder import checkpoint_in
 from nnunet_fbp.simulation.sites import Workspace
 
 # The reduced scale. Give --options '{}' for the product's defaults, which are the paper's scale.
@@ -29,6 +30,17 @@ def experiment_parser(description: str | None) -> argparse.ArgumentParser:
         "--options", default=REDUCED, help='the "fbp" section for every model (default: %(default)s)'
     )
     return arguments
+
+
+def train(workspace: Workspace, model: Path, fold: int) -> None:
+    """Train a planned model, or finish it. Every case is trained on, and one stands in for the validation set."""
+    dataset, plans, folder = model.parent.name, model.name.split("__")[1], model / f"fold_{fold}"
+    if not checkpoint_in(folder):
+        names = [case.name for case in Dataset.open(workspace.folder / "raw" / dataset).cases]
+        splits = [{"train": names, "val": names[:1]}] * (fold + 1)
+        write_json(splits, workspace.folder / "preprocessed" / dataset / "splits_final.json")
+        flags = ["--c"] * any(folder.glob("checkpoint_*"))
+        workspace.run("nnUNetv2_train", dataset, "3d_fullres", fold, "-tr", "FBPTrainer", "-p", plans, *flags)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""nnU-Net's predictor at its best on a CPU: torch resampling, no mirroring, and OpenVINO in bfloat16."""
+"""nnU-Net's predictor at its best on a CPU: torch resampling, no mirroring, and OpenVINO, in bfloat16 where it can."""
 
 import argparse
 from functools import partial
@@ -32,9 +32,10 @@ class Compiled(torch.nn.Module):
 
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
-    for name in ("model", "scans", "output"):
+    for name in ("model", "scans"):
         arguments.add_argument(name)
     arguments.add_argument("step_size", type=float)
+    arguments.add_argument("-o", dest="output")
     args = arguments.parse_args()
     predictor = nnUNetPredictor(args.step_size, use_mirroring=False, device=torch.device("cpu"), allow_tqdm=False)
     predictor.initialize_from_trained_model_folder(args.model, [0])

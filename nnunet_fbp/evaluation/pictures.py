@@ -64,7 +64,7 @@ def _show(axes: Axes, plane: NDArray[Any], grid: sitk.Image, axis: int, **style:
 
 def _fine_grid(scan: sitk.Image) -> sitk.Image:
     corners = corners_mm(scan)
-    return grid_around(corners, max(min(scan.GetSpacing()), np.ptp(corners, axis=0).max() / _PIXELS))
+    return grid_around(corners, max(min(scan.GetSpacing()), float(np.ptp(corners, axis=0).max()) / _PIXELS))
 
 
 def draw_labels(scan: sitk.Image, results: Mapping[str, sitk.Image], names: Mapping[str, int], path: Path) -> None:

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, PositiveInt
 
 from nnunet_fbp._support.errors import FBPError
-from nnunet_fbp._support.files import Json, Schema, validate
+from nnunet_fbp._support.files import Json, Schema, optional, validate
 from nnunet_fbp.adaptation.profile import Profile
 from nnunet_fbp.adaptation.training import TrainingAdaptation
 
@@ -17,8 +17,8 @@ class Schedule(Schema):
 
     epochs: PositiveInt = 1000
     steps_per_epoch: PositiveInt = 250
-    minutes: float | None = Field(None, gt=0)
-    optimizer: Literal["muon", "sgd"] = "muon"
+    minutes: float | None = optional(gt=0)
+    optimizer: Literal["muon", "sgd"] = Field("muon", exclude_if=lambda name: name == "muon")
     organ_share: float = Field(0.67, ge=0, le=1)
     learning_rate: float | None = Field(None, gt=0, lt=1)
     augmentation: Literal["standard", "strong"] = "standard"

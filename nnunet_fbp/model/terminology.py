@@ -56,7 +56,7 @@ def segments_of(labels: Labels, codes: Path | str | None = None) -> list[Segment
     segments = []
     for name, members in labels.organs.items():
         words, own = words_of(name), given.get(same_name(name, given) or "") or _Term()
-        category, kind = _FINDING if is_lesion(name) else _ANATOMY, _code_of(words - _SIDES.keys())
+        category, kind = _FINDING if is_lesion(name) else _ANATOMY, _code_of(words.difference(_SIDES))
         if own.code:
             kind = Code(own.code, own.scheme, own.meaning or " ".join(name.split("\\"))[:64])
         sides = [own.side] if own.side else list(words & _SIDES.keys())

@@ -114,7 +114,7 @@ def test_training_continues_validates_again_and_starts_from_pretrained_weights(t
     run, folder = trained
     first, second = (folder / MODEL / f"fold_{i}" for i in (0, 1))
     line = TRAIN.replace(" 0 ", " 1 ")
-    assert "with new heads" in run(f"{line} -pretrained_weights {first / 'checkpoint_final.pth'}")
+    assert "heads for 0 of" in run(f"{line} -pretrained_weights {first / 'checkpoint_final.pth'}")
     content = torch.load(second / "checkpoint_final.pth", weights_only=False)
     torch.save(content | {"current_epoch": 1}, second / "checkpoint_latest.pth")
     (second / "checkpoint_final.pth").unlink()

@@ -49,7 +49,8 @@ class KernelView:
             is_same = shown and abs(shown.sigma_mm - sigma_mm) < 0.01
             shown = shown if is_same else KernelFilter.gaussian(sigma_mm) if sigma_mm else None
             if sigma_mm:
-                text = f"Its kernel is {'sharper' if sigma_mm > 0 else 'softer'} than the target's, so it was {done['summary']}."
+                how = "sharper" if sigma_mm > 0 else "softer"
+                text = f"Its kernel is {how} than the target's, so it was {done['summary']}."
         elif self.measurement and isinstance(self.measurement.kernel, NoKernel):
             note = f"no kernel could be measured, as {self.measurement.kernel.reason}"
             text = "The scan shows no kernel, and was not filtered."

@@ -63,14 +63,15 @@ class Slices:
         """Return the column, row and slice of some points. Pixel i spans i to i + 1."""
         return np.asarray((np.array(points_mm) - self.grid.origin_mm) / self.grid.spacing_mm + 0.5)
 
-    def number(self, place: float) -> int:
+    def number(self, place: float | np.floating) -> int:
         """Return the slice that holds a place, or the nearest one."""
         return int(np.clip(place, 0, self.grid.shape_zyx[0] - 1))
 
 
 def grey_picture(hu: NDArray[Any]) -> str:
     """Return slices of HU side by side, or one."""
-    table = np.interp(np.arange(GREYS[0][0], GREYS[-1][0] + 1), *zip(*GREYS, strict=True)).round().astype(np.uint8)
+    knots, levels = np.transpose(GREYS)
+    table = np.interp(np.arange(knots[0], knots[-1] + 1), knots, levels).round().astype(np.uint8)
     greys = table.take((hu - GREYS[0][0]).astype(np.int32), mode="clip")
     return data_uri(Image.fromarray(_mosaic(greys)), "webp", quality=62, method=1)
 

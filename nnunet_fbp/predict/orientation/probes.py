@@ -114,6 +114,6 @@ class Prober:
             if inside.sum() > _LEAST_OF_TILE * inside.size / len(probes):
                 own = np.isin(labels, self.network.organs[name])
                 hits = np.count_nonzero(own & inside)
-                agreements.append(hits / max(own.sum(), 1) * min(1, hits / (_BOX_FILL * inside.sum())))
+                agreements.append(hits / max(int(own.sum()), 1) * min(1, hits / (_BOX_FILL * inside.sum())))
         agreement = float(np.mean(agreements or 0)) if self.boxes else None
         return Score(float((found**_SURENESS).sum() * probes[0].ml), float(found.sum() / max(len(found), 1)), agreement)
