@@ -4,6 +4,7 @@ Each half of a chest is adapted with the other half's soft scan as its reference
 `radiomics` needs mirp.
 """
 
+import logging
 from argparse import Namespace
 from collections import defaultdict
 from functools import cache
@@ -75,6 +76,8 @@ def regions(labels: np.ndarray, values: tuple[int, ...], count: int) -> list[tup
 def features(patch: np.ndarray) -> np.ndarray:
     """Return IBSI's statistics, histogram and texture features, in bins of 25 HU."""
     from mirp import extract_features
+
+    logging.disable()
 
     families = ["statistics", "intensity_histogram", "glcm", "glrlm", "glszm", "ngtdm", "ngldm"]
     bins = {"base_discretisation_method": "fixed_bin_size", "base_discretisation_bin_width": 25.0}

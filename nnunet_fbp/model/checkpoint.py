@@ -4,6 +4,7 @@ import inspect
 import logging
 import pickle
 import pydoc
+import threading
 import zipfile
 from importlib import import_module
 from importlib.util import find_spec
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 VNET = "nnunet_fbp.vnet.VNet"
 _TRUSTED_PACKAGES = ("torch.nn.", "dynamic_network_architectures.")
+_loading = threading.Lock()  # torch keeps one list of safe globals for all threads.
 _PLAIN_TRAINERS = ("nnUNetTrainer", "FBPTrainer")
 
 
@@ -42,7 +44,7 @@ def read_checkpoint(path: Path) -> Json:
     """Return a checkpoint's content, if that is only data."""
     files = _safetensors_files(path)
     try:
-        with torch.serialization.safe_globals(_harmless_globals()):
+        with _loading, torch.serialization.safe_globals(_harmless_globals()):
             content: Json = (
                 files.load_checkpoint_file(str(path)) if files else torch.load(path, "cpu", weights_only=True)
             )

@@ -84,7 +84,7 @@ def _check_metaimage(fields: dict[str, str], most_bytes: int) -> None:
     """Refuse counts that ITK's reader would take on trust, and crash on."""
     sizes, packed = fields.get("dimsize", ""), fields.get("compresseddatasize", "0")
     if not (re.fullmatch(r"\d{1,9}(\s+\d{1,9}){1,4}", sizes) and fields.get("ndims") == str(len(sizes.split()))):
-        raise FBPError("its header is damaged: NDims and DimSize do not describe a volume.")
+        raise FBPError("its header is truncated or damaged: NDims and DimSize do not describe a volume.")
     if not re.fullmatch(r"\d{1,18}", packed) or int(packed) > most_bytes:
         raise FBPError("the file is truncated.")
 

@@ -85,11 +85,11 @@ class _Result:
         return stamp_of("adapt", self.case.place)
 
     def outputs(self) -> Iterator[Output]:
-        yield Output.stamped(self.record, self.stamp)
         if self.is_series:
             yield from (Output.stamped(path, self.stamp) for path in self.place.glob(_SLICE_FILES))
         else:
             yield Output.volume(self.volume, self.stamp, is_ct=True)
+        yield Output.stamped(self.record, self.stamp)
 
     def write(self, scan: Scan, adaptation: Adaptation, target: Target) -> None:
         image = adaptation.apply(scan.image)

@@ -43,7 +43,7 @@ def test_a_bad_scan_is_reported_and_the_rest_are_done(run, sites, tmp_path):
     (tmp_path / "a/bad.nii").write_text("no scan")
     assert "bad.nii" in run("adapt a --reference soft -o out", status=1)
     assert "bad.nii" in run("profile a -o a.json", status=1)
-    assert len(list((tmp_path / "out").iterdir())) == 3
+    assert len(list((tmp_path / "out").glob("*.nii.gz"))) == 3
     assert sum(group.scans for group in nnunet_fbp.profile("a.json").groups) == 3
 
 

@@ -72,7 +72,7 @@ def test_the_channels_are_the_papers_and_edges_lie_on_edges(edges):
 def test_boxes_follow_the_augmentation(kind, seed):
     z, y, x = np.ogrid[:60, :48, :64]
     ball = ((z - 28) / 12) ** 2 + ((y - 20) / 7) ** 2 + ((x - 40) / 10) ** 2 < 1
-    scan, design = image(np.where(ball, 1000, -1000).astype(np.int16), (6.0, 6.0, 6.5)), Design()
+    scan, design = image(np.where(ball, 1000, -1000).astype(np.int16), (6.0, 6.0, 6.5)), Design(least_width_mm=None)
     example = Example.of(scan, boxes_of_labels(image(ball.astype(np.uint8), scan.GetSpacing()), {"ball": (1,)}), design)
     sample = draw_sample(example.view, example.corners(["ball", "absent"]), design, kind, np.random.default_rng(seed))
     index = np.argwhere(sample.hu > 0)
@@ -149,3 +149,14 @@ def test_the_shipped_weights_box_a_real_chest(data):
     truth = boxes_of_labels(sitk.ReadImage(data / "pairs/ge/labels.nii.gz"), {"lung_left": (1,), "lung_right": (2,)})
     assert min(box.iou(found[name]) for name, box in truth.items()) > 0.6
     assert not {"bladder", "femoral_head_left", "femoral_head_right"} & found.keys()
+
+
+@pytest.mark.parametrize("scale", [0.45, 0.7])
+def test_a_small_body_is_magnified_and_so_gets_its_boxes_to_scale(scale):
+    scan = torso(0)[0]
+    views = []
+    for own in (0.8, scale):
+        small = image(array(scan), tuple(own * mm for mm in scan.GetSpacing()))
+        views.append(View.of(small, Design()))
+    assert views[1].spacing_mm / views[0].spacing_mm == pytest.approx(scale / 0.8, rel=0.06)
+    assert views[1].hu.shape == pytest.approx(views[0].hu.shape, rel=0.06)

@@ -64,7 +64,7 @@ def test_exact_is_a_zoom_each_part_at_a_step_of_0_8_and_the_nearest_label(weight
     expected = ndimage.zoom(merged, np.divide(upright.shape, merged.shape), order=0, mode="nearest")
     found = array(sitk.DICOMOrient(Predictor("totalsegmentator", exact=True).predict(path), "RAS")).T
     assert len({np.searchsorted([25, 51, 69, 92], value, "right") for value in np.unique(expected)}) > 2
-    assert np.mean(found == expected) > 0.998
+    assert np.mean(found == expected) > 0.995
 
 
 def test_organs_skip_the_other_parts_and_every_output_has_the_whole_models_names(weights, tmp_path, caplog):

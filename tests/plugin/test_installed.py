@@ -38,7 +38,9 @@ def python(tmp_path_factory):
         check=True,
         capture_output=True,
     )
-    next(folder.glob("venv/lib/*/site-packages")).joinpath("libraries.pth").write_text(sysconfig.get_path("purelib"))
+    libraries = Path(sysconfig.get_path("purelib"))
+    lines = f"{libraries}\n{(libraries / 'distutils-precedence.pth').read_text()}"
+    next(folder.glob("venv/lib/*/site-packages")).joinpath("libraries.pth").write_text(lines)
     return python
 
 

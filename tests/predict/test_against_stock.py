@@ -14,8 +14,9 @@ from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 
 from nnunet_fbp import FBPError, Predictor
 from nnunet_fbp.cli.predict import main
+from nnunet_fbp.predict.devices.choosing import load_runner
+from nnunet_fbp.predict.devices.resident import TorchRunner
 from nnunet_fbp.predict.engines.conversion import Network
-from nnunet_fbp.predict.engines.loading import load_engine, torch_engine
 from tests.support.bodies import array, like, small_scan
 from tests.support.models import narrowed_model, stock_model
 
@@ -193,12 +194,13 @@ def test_both_engines_give_torchs_result(exact, tolerance):
     module = torch.nn.Sequential(torch.nn.Conv3d(1, 4, 3), torch.nn.InstanceNorm3d(4)).eval()
     tile = torch.randn(1, 1, 8, 9, 10)
     expected, network = module(tile)[0].detach().numpy(), Network(lambda: module, (1, 8, 9, 10))
-    for engine, name in (
-        (load_engine(network, "cpu", full_precision=exact), "openvino"),
-        (torch_engine(network, "cpu", full_precision=exact), "torch"),
-    ):
-        assert engine.name.startswith(name)
-        assert engine.run(tile[0].numpy()) == pytest.approx(expected, abs=tolerance)
+    runners = {
+        "openvino": load_runner([network], "cpu", full_precision=exact),
+        "torch": TorchRunner([network], "cpu", (), exact),
+    }
+    for name, runner in runners.items():
+        assert runner.name.startswith(name)
+        assert runner.logits(tile[0].numpy(), ()) == pytest.approx(expected, abs=tolerance)
 
 
 def test_a_processor_without_bfloat16_gives_the_labels_of_full_precision(tmp_path):
@@ -227,6 +229,6 @@ def test_a_network_that_will_not_convert_runs_on_torch():
         def forward(self, batch):
             return torch.special.airy_ai(batch.float())
 
-    engine = load_engine(Network(Unusual, (1, 2, 2, 2)), "cpu")
+    engine = load_runner([Network(Unusual, (1, 2, 2, 2))], "cpu")
     assert engine.name.startswith("torch")
-    assert engine.run(np.zeros((1, 2, 2, 2), np.float32)) == pytest.approx(0.355, abs=1e-3)
+    assert engine.logits(np.zeros((1, 2, 2, 2), np.float32), ()) == pytest.approx(0.355, abs=1e-3)

@@ -54,7 +54,7 @@ class Sources:
         """Draw a scan, whole or in its key slices, and gather what is known of it."""
         runs = list(self.runs.values())
         images = [run.labels(name, scan) for run in (*runs, *filter(None, [self.truth]))]
-        slices, records = Slices.of(images[0], scan), [run.record(name) for run in runs]
+        slices, records = Slices.of(images, scan), [run.record(name) for run in runs]
         maps, organs = self._numbered([slices.labels(image) for image in images])
         truth, kernel = maps[-1] if self.truth else None, KernelView.of(scan, records, self.reference)
         results, views = [], [kernel.describe(record, scan) for record in records]

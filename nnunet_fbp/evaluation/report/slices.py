@@ -29,15 +29,17 @@ class Slices:
     grid: Grid
 
     @classmethod
-    def of(cls, labels: sitk.Image, scan: sitk.Image | None) -> Self:
-        """Lay slices over a label map, cut to the body and the labels if there is a scan."""
-        corners, own = corners_mm(labels), Grid.of(labels)
+    def of(cls, maps: Sequence[sitk.Image], scan: sitk.Image | None) -> Self:
+        """Lay slices over some label maps on one grid, cut to the body and the labels if there is a scan."""
+        corners, own = corners_mm(maps[0]), Grid.of(maps[0])
         low, high = corners.min(0), corners.max(0)
         step_mm = own.spacing_mm[int(np.abs(own.affine[2, :3] / own.spacing_mm).argmax())]
         count = int(np.clip(round((high[2] - low[2]) / step_mm), 1, _MOST_SLICES))
         if scan is not None:
             rough = cls._between(low, high, (min(count, 24), 64, 64))
-            seen = ((rough.hu(scan) > _BODY_HU).mean(0) > 0.2) | rough.labels(labels).any(0)
+            seen = ((rough.hu(scan) > _BODY_HU).mean(0) > 0.2) | np.any(
+                [rough.labels(labels) for labels in maps], (0, 1)
+            )
             for axis, line in enumerate((seen.any(0), seen.any(1)) if seen.any() else ()):
                 ends = (np.flatnonzero(line)[[0, -1]] + [-2, 3]).clip(0, 64)
                 low[axis], high[axis] = low[axis] + ends * rough.grid.spacing_mm[axis]

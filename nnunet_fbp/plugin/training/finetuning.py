@@ -22,8 +22,11 @@ _PULL = 1e-5  # toward the start, which keeps an output finite if its label is n
 _STOCK_COMMAND = "nnunetv2.run.run_training"
 
 
-def load_weights(network: torch.nn.Module, path: Path, heads: Sequence[int | None]) -> None:
-    """Load a checkpoint's weights. Each output takes the one that `heads` gives for it, or keeps its random start."""
+def load_weights(network: torch.nn.Module, path: Path, heads: Sequence[int | None]) -> bool:
+    """Load a checkpoint's weights, and tell whether the network now has just its outputs, in whatever order.
+
+    Each output takes the one that `heads` gives for it, or keeps its random start.
+    """
     weights, own = read_checkpoint(path)["network_weights"], network.state_dict()
     for key, values in own.items():
         if key not in weights or weights[key].shape[_HEADS in key :] != values.shape[_HEADS in key :]:
@@ -36,6 +39,7 @@ def load_weights(network: torch.nn.Module, path: Path, heads: Sequence[int | Non
                 raise _unfit(path, key)
             values[output] = values[output] if head is None else weights[key][head]
     network.load_state_dict(own)
+    return all(set(heads) == set(range(len(values))) for key, values in weights.items() if _HEADS in key)
 
 
 def _unfit(path: Path, key: str) -> FBPError:

@@ -81,7 +81,7 @@ class FBPTrainer(nnUNetTrainer):
         self.probabilistic_oversampling = True
         self._base, self._varies_kernel = section.base_model, section.adaptation.method == "augment"
         self._lacks_base_weights = bool(self._base)
-        self._heads: list[int | None] = []
+        self._heads_to_fit: list[int | None] = []
         take_over_loading(lambda network: network is self.network, self._load_pretrained)
         self.initial_lr = schedule.learning_rate or _LEARNING_RATES[schedule.optimizer][bool(self._base)]
         self._clock = Clock(schedule.minutes, schedule.epochs) if schedule.minutes else None
@@ -105,9 +105,10 @@ class FBPTrainer(nnUNetTrainer):
     def _load_pretrained(self, path: Path) -> None:
         outputs = range(self.label_manager.num_segmentation_heads)
         base = self._base
-        self._heads = list(outputs if base and base.same_labels else base.heads if base else ())
-        load_weights(self._bare_network(), path, self._heads)
-        kept = sum(head is not None for head in self._heads)
+        heads = list(outputs if base and base.same_labels else base.heads if base else ())
+        is_whole = load_weights(self._bare_network(), path, heads)
+        self._heads_to_fit = heads if any(heads) and not is_whole else []
+        kept = sum(head is not None for head in heads)
         self.print_to_log_file(
             f"Starting from pretrained weights, with their heads for {kept} of {len(outputs)} outputs."
         )
@@ -214,9 +215,8 @@ class FBPTrainer(nnUNetTrainer):
                 self.initialize()
             self._load_pretrained(base.folds[0].path)
         super().on_train_start()
-        is_changed = self._base and not self._base.same_labels and any(self._heads)
-        if is_changed and not (self.label_manager.has_regions or self.is_ddp):
-            fit_heads(self._bare_network(), self.dataloader_train, self._heads, self.label_manager.ignore_label)
+        if self._heads_to_fit and not (self.label_manager.has_regions or self.is_ddp):
+            fit_heads(self._bare_network(), self.dataloader_train, self._heads_to_fit, self.label_manager.ignore_label)
         if ATLAS_KEY not in self.my_init_kwargs and (atlas := self._atlas(base)):
             self.my_init_kwargs[ATLAS_KEY] = as_attachment(atlas.to_bytes())
             unlimited = f" It puts no limit on {', '.join(atlas.unlimited)}." if atlas.unlimited else ""

@@ -271,7 +271,7 @@ def test_the_page_fits_a_phone_and_prints_without_its_controls(browser, scores):
 def test_slices_are_turned_as_a_radiologist_expects_and_points_fall_on_their_organ(orientation):
     values = np.zeros((40, 30, 50), np.uint8)
     values[28:36, 4:10, 35:45] = 1  # toward the head, the front and the patient's left
-    slices = Slices.of(labels := sitk.DICOMOrient(image(values, (2.0, 2.0, 2.0)), orientation), None)
+    slices = Slices.of([labels := sitk.DICOMOrient(image(values, (2.0, 2.0, 2.0)), orientation)], None)
     found = slices.labels(labels)
     centre = np.argwhere(found).mean(0) + 0.5
     assert (centre > np.divide(found.shape, 2)).tolist() == [True, False, True]

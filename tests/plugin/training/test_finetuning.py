@@ -27,7 +27,9 @@ SHORT = {"epochs": 1, "steps_per_epoch": 1, "batch_size": 2, "seed": 0, "prepare
 @pytest.fixture
 def few(site, atlas):
     """Three scans, labelled as the base labels two of its organs, but under other values and spellings."""
-    base = stock_model(site.raw / "base", labels=LABELS, reader="SimpleITKIOWithReorient", spacing=(6.0, 3.0, 3.0))
+    base = stock_model(
+        site.raw / "base", labels=LABELS, reader="SimpleITKIOWithReorient", spacing=(6.0, 3.0, 3.0), stages=3
+    )
     content = read_checkpoint(path := base / "fold_0" / CHECKPOINT)
     content["init_args"][ATLAS_KEY] = as_attachment(atlas.to_bytes())
     write_checkpoint(content, path)
@@ -80,7 +82,7 @@ def test_fine_tuning_that_changes_nothing_gives_no_warning_and_keeps_the_bases_k
     assert [group["kernel"] for group in plans["profile"]["groups"]][-1] == Model.open("starter").plans["fbp"][
         "profile"
     ]["groups"][-1]["kernel"]
-    stock_model(site.raw / "base", labels=LABELS, reader="SimpleITKIOWithReorient", spacing=(6.0, 3.0, 3.0))
+    stock_model(site.raw / "base", labels=LABELS, reader="SimpleITKIOWithReorient", spacing=(6.0, 3.0, 3.0), stages=3)
     log = log_of(trained_on(site, learning_rate=1e-9)[0])
     assert ("held-out cases, the fine-tuned model has" in log, "worse" in log) == (True, False)
 

@@ -30,7 +30,7 @@ def on_torch(monkeypatch):
     ("model", "options"),
     [
         ({"folds": 2, "mirror_axes": (0, 2)}, {"exact": True, "save_probabilities": True}),
-        ({"labels": MANY, "gain": 3.0}, {}),
+        ({"labels": MANY}, {"exact": True}),
         ({"labels": REGIONS, "regions_order": [1, 2]}, {"exact": True}),
         ({"patch": (32, 32), "spacing": (9.0, 9.0), "mirror_axes": (1,)}, {"exact": True}),
         ({"patch": (32, 16, 64), "transpose": (1, 0, 2)}, {"exact": True}),
@@ -44,10 +44,21 @@ def test_torch_gives_the_labels_of_openvino(tmp_path, monkeypatch, model, option
     found = Predictor(folder, **options).run(SCAN)
     assert (expected.record["engine"][:8], found.record["engine"]) == ("openvino", "torch cpu float32")
     assert len(np.unique(array(expected.labels))) > 2
-    assert np.mean(array(found.labels) == array(expected.labels)) > (0.9995 if options else 0.98)
+    assert np.mean(array(found.labels) == array(expected.labels)) > 0.9995
     assert found.record["tiles"] == expected.record["tiles"]
     if expected.probabilities is not None:
         assert np.abs(found.probabilities - expected.probabilities).max() < 1e-3
+
+
+def test_keeping_each_voxels_best_classes_gives_the_labels_and_the_prior_of_openvino(monkeypatch):
+    scan = torso(3)[0]
+    expected = Predictor("starter", device="cpu").run(scan)
+    on_torch(monkeypatch)
+    monkeypatch.setattr("nnunet_fbp.predict.scores.resident._MOST_DENSE", 4)
+    found = Predictor("starter").run(scan)
+    a, b = array(found.labels), array(expected.labels)
+    assert (np.mean(b > 0) > 0.02, np.mean((a == b)[(a | b) > 0]) > 0.98) == (True, True)
+    assert found.record["tiles"] == expected.record["tiles"]
 
 
 def test_running_out_of_memory_halves_the_batch_and_loses_no_tile(tmp_path, monkeypatch):

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from nnunet_fbp.predict.engines.ensemble import Ensemble
 from scipy import ndimage
 
 from nnunet_fbp import Predictor
 from nnunet_fbp._support.files import read_json, write_json
 from nnunet_fbp.evaluation.metrics import dice
 from nnunet_fbp.model.folder import Model
+from nnunet_fbp.predict.devices.host import Ensemble
 from nnunet_fbp.predict.engines.loading import Engine
 from nnunet_fbp.predict.folder import FolderResult
 from nnunet_fbp.scans.volumes import write_volume
@@ -59,7 +59,9 @@ def test_a_network_that_is_sure_in_one_orientation_alone_gets_that(tmp_path, cod
         return np.float32([1.0 * ~liver, liver, 0 * liver]) * (10 if sides == [True, False, True] else 1)
 
     predictor = Predictor(stock_model(tmp_path, patch=(48, 48, 48), spacing=(9.0, 9.0, 9.0)))
-    predictor.loaded = replace(predictor.loaded, ensemble=Ensemble([Engine("", network)]))
+    predictor.loaded = replace(
+        predictor.loaded, networks=[replace(predictor.loaded.networks[0], open=lambda: Ensemble([Engine("", network)]))]
+    )
     record = predictor.run(sitk.DICOMOrient(SCAN, code)).record
     assert (record["model_orientation"], record["orientation_search"]["is_clear"]) == ("RAS", True)
 
