@@ -17,7 +17,7 @@ def scores(args: Namespace, optimizer: str, rate: float, steps: int) -> list[flo
 
 if __name__ == "__main__":
     arguments = parser(__doc__)
-    arguments.add_argument("--steps", type=int, nargs="+", default=[300, 2000])
+    arguments.add_argument("--steps", type=int, nargs="+", default=[200, 1200])
     args = arguments.parse_args()
     runs = [(optimizer, rate, steps) for steps in args.steps for optimizer in RATES for rate in RATES[optimizer]]
     table(["Optimiser", "Rate", "Steps", "example", "Torsos"], [[*run, *scores(args, *run)] for run in runs])

@@ -14,6 +14,7 @@ from nnunet_fbp._support.cores import cpu_count
 from nnunet_fbp._support.files import Json, read_json, write_json
 from nnunet_fbp.model.checkpoint import read_checkpoint
 from nnunet_fbp.model.folder import CHECKPOINT
+from nnunet_fbp.predict.devices.choosing import find_device
 from nnunet_fbp.simulation.sites import Labelled, Workspace
 
 Weights = dict[str, torch.Tensor]
@@ -52,7 +53,9 @@ def trained(
         plans["configurations"]["3d_fullres"]["batch_size"] = batch_size
         write_json(plans, folder / f"{name}.json")
         resume = any(model.glob("fold_0/checkpoint_*"))
-        trainer = get_trainer_from_args("1", "3d_fullres", 0, "FBPTrainer", name, resume)
+        trainer = get_trainer_from_args(
+            "1", "3d_fullres", 0, "FBPTrainer", name, resume, torch.device(find_device(None))
+        )
         cases = [path.name.removesuffix(".nii.gz") for path in sorted(folder.glob("gt_segmentations/*"))]
         trainer.do_split = lambda: ([case for case in cases for _ in range(copies(case))], cases[:1])
         if not atlas:

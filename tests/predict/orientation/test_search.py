@@ -68,7 +68,9 @@ def test_a_network_that_is_sure_in_one_orientation_alone_gets_that(tmp_path, cod
 
 def test_no_orientation_is_tried_that_the_network_learnt_to_ignore_or_with_exact(unoriented):
     predictor = Predictor(unoriented)
-    predictor.loaded = replace(predictor.loaded, learnt_mirrors=(0, 1, 2))
+    predictor.loaded = replace(
+        predictor.loaded, networks=[replace(predictor.loaded.networks[0], learnt_mirrors=(0, 1, 2))]
+    )
     for record in (predictor.run(SCAN).record, Predictor(unoriented, exact=True).run(SCAN).record):
         assert (record["model_orientation"], "orientation_search" in record) == ("as stored", False)
 
