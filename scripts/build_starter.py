@@ -17,14 +17,27 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 import torch
-from common import DATASET, LABELS, labelled, organ_dice, parser, refined, respaced, run_parts, table, torso_folds
+from common import (
+    DATASET,
+    LABELS,
+    labelled,
+    model_path,
+    organ_dice,
+    parser,
+    refined,
+    respaced,
+    run_parts,
+    table,
+    torso_folds,
+)
 from scipy import ndimage
-from self_labels import ensemble_labels, on_edges, with_vessels
+from self_labels import LUNGS, ensemble_labels, on_edges, with_vessels
 from training import prepared, trained, weights_of
 
 from nnunet_fbp import Predictor, profile
 from nnunet_fbp._support.files import read_json, write_json
 from nnunet_fbp._support.threads import thread_map
+from nnunet_fbp.evaluation.metrics import dice
 from nnunet_fbp.model.checkpoint import read_checkpoint
 from nnunet_fbp.model.folder import ATLAS_KEY, CHECKPOINT, STARTER
 from nnunet_fbp.scans.grid import Grid
@@ -155,7 +168,25 @@ def pack(args: Namespace) -> None:
 
 
 def score(args: Namespace) -> None:
-    pass
+    predictor = Predictor(model_path(args, args.model), adapt=True)
+
+    def dices(path: Path) -> list[float]:
+        scan, truth = labelled(path)
+        found = predictor.predict(scan)
+        lungs = (np.isin(sitk.GetArrayViewFromImage(image), LUNGS) for image in (found, truth))
+        return [*organ_dice(found, truth), dice(*lungs)]
+
+    rows = [[f"ge {kind}", *dices(args.data / f"pairs/ge/{kind}.nii.gz")] for kind in ("sharp", "soft")]
+    torsos = [dices(case / "ct.nii.gz") for case in torso_folds(args.data)[0]]
+    table(["Dice", *LABELS, "lung"], [*rows, [f"{len(torsos)} torsos", *np.nanmean(torsos, 0)]])
+    phases = sorted(args.data.glob("cohort/hcc009*.nii.gz"))
+    limbs = [path for path in sorted(args.data.glob("limbs/*.nii.gz")) if path.name.startswith(NEVER_SEEN)]
+    rows = []
+    for path in (*phases, *limbs):
+        labels = predictor.predict(path)
+        counts = np.bincount(sitk.GetArrayViewFromImage(labels).ravel(), minlength=len(LABELS) + 1)
+        rows.append([path.name[:-7], *counts[1:] * Grid.of(labels).voxel_ml])
+    table(["Volume (ml)", *LABELS], rows, 0)
 
 
 if __name__ == "__main__":
@@ -163,4 +194,5 @@ if __name__ == "__main__":
     arguments.add_argument("--spacings-mm", type=float, nargs="+", default=[2.25, 3], help="of the teachers")
     arguments.add_argument("--spacing-mm", type=float, default=3, help="of the final run")
     arguments.add_argument("--minutes", type=float, default=5, help="of each run")
+    arguments.add_argument("--model", default="starter", help="to score")
     run_parts(arguments, first_labels, teachers, second_labels, mend, train, pack, score)

@@ -27,7 +27,7 @@ from nnunetv2.postprocessing.remove_connected_components import remove_all_but_l
 from localizer import OrganBox
 from nnunet_fbp import Predictor
 from nnunet_fbp.evaluation.metrics import compare_masks
-from nnunet_fbp.predict.scores.accumulator import Scores
+from nnunet_fbp.predict.scores.accumulator import BlockScores
 from nnunet_fbp.preprocessing.inputs import network_labels
 from nnunet_fbp.scans.grid import Grid
 
@@ -104,7 +104,7 @@ def crop(args: Namespace) -> None:
     results = defaultdict(list)
     for scan, truth in held_out(data, slice(None, None, 3), cut=False):
         for name, predictor in predictors.items():
-            with patch.object(Scores, "add", autospec=True, side_effect=Scores.add) as add:
+            with patch.object(BlockScores, "add", autospec=True, side_effect=BlockScores.add) as add:
                 prediction = predictor.run(scan)
             unseen = network_labels(truth, prediction.geometry)
             for part in (part for call in add.call_args_list for part in call.args[1]):

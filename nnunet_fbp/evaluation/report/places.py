@@ -64,4 +64,5 @@ def kind_of_reason(text: str, organs: Iterable[str]) -> str:
     while organ := organ_in(text, organs):
         text = text.replace(organ, "\0")
     text = re.sub(r"\0 has [\d.]+ ml", "\0 has an unusual volume", text)
+    text = re.sub(r"[\d.]+ ml of", "a piece of", text)
     return re.sub(r"-?\d[\d.]*", "…", text).replace("\0 and \0", "two organs").replace("\0", "an organ")

@@ -203,7 +203,7 @@ def test_a_scan_opens_on_its_reason_and_each_reason_leads_to_its_place(browser, 
     visit(browser, (scores / "report.html").as_uri(), "c1")
     assert set(shown(browser, "#kinds li")) == {
         "1 scan: the network is unsure of an organ",
-        "1 scan: the prior removed … ml of an organ",
+        "1 scan: the prior removed a piece of an organ",
     }
     assert shown(browser, "#organs .open td")[0] == "spleen"
     assert count_of(colour_of("spleen"), pixels(browser)) > 50

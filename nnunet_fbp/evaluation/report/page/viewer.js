@@ -130,12 +130,13 @@ class Viewer {
     const lines = this.organs.map(name => [...colours.get(name), 255]), tint = chosen && [...colours.get(organ), 55];
     const fine = plane => (x, y) => plane(Math.floor(x / SCALE), Math.floor(y / SCALE));
     const found = fine(this.plane(this.labels[method])), truth = index.truth && fine(this.plane(this.labels.at(-1)));
-    const isEdge = (at, x, y, own) =>
-      own && (at(x - 1, y) !== own || at(x + 1, y) !== own || at(x, y - 1) !== own || at(x, y + 1) !== own);
+    const isEdge = (at, x, y, own, by) =>
+      own && (at(x - by, y) !== own || at(x + by, y) !== own || at(x, y - by) !== own || at(x, y + by) !== own);
+    const thickness = this.zoom < 2 ? SCALE : 1;
     return painted(width, height, (x, y) => {
       const own = found(x, y);
-      if (isEdge(found, x, y, own)) return lines[own - 1];
-      if (truth && isEdge(truth, x, y, truth(x, y))) return [255, 255, 255, 255];
+      if (isEdge(found, x, y, own, thickness)) return lines[own - 1];
+      if (truth && isEdge(truth, x, y, truth(x, y), Math.ceil(thickness / 2))) return [255, 255, 255, 255];
       return own === chosen && tint;
     });
   }
