@@ -76,9 +76,9 @@ def stand_in(args: Namespace, number: int) -> None:
     table[values] = range(1, len(values) + 1)
     cases = {"example": (scan, Grid.of(scan).image(table[sitk.GetArrayViewFromImage(truth).astype(np.uint8)]))}
     folder, (_, spacing_mm, _, stages) = args.work / f"stand_in_{number}", TASKS[number]
-    plans = stock_plans(spacing_mm, (96,) * 3, NARROW[:stages], (-1000, 1000))
+    plans = stock_plans(spacing_mm, (args.patch,) * 3, NARROW[:stages], (-1000, 1000))
     options = {"base_model": str(save_model(folder / "untrained", plans, classes_of(number)))}
-    schedule = {"epochs": 12, "minutes": args.minutes, "learning_rate": 1.5e-2}
+    schedule = {"epochs": 6, "minutes": args.minutes, "learning_rate": 1.5e-2}
     model = trained(prepared(folder, lambda: cases, options, classes_of(number)), "Part", schedule)
     save_part(args.work / "models/stand_ins", number, NARROW, weights_of(model))
 
@@ -111,4 +111,5 @@ def embed(narrow: torch.Tensor, wide: torch.Tensor, *, is_join: bool, key: str) 
 if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("--minutes", type=float, default=3, help="of each run")
+    arguments.add_argument("--patch", type=int, default=96, help="of the stand-ins in training")
     run_parts(arguments, from_history, stock, stand_ins, real_size)

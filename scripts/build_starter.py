@@ -20,6 +20,7 @@ import torch
 from common import (
     DATASET,
     LABELS,
+    SLIVER_ML,
     labelled,
     model_path,
     organ_dice,
@@ -29,6 +30,7 @@ from common import (
     run_parts,
     table,
     torso_folds,
+    volumes_ml,
 )
 from scipy import ndimage
 from self_labels import LUNGS, ensemble_labels, on_edges, with_vessels
@@ -95,10 +97,8 @@ def tuning_dice(data: Path, model: Path) -> list[float]:
 
 
 def mean_dice(predictor: Predictor, path: Path) -> float:
-    """Leave out slivers, such as the kidneys' tips at the end of a chest."""
     scan, truth = labelled(path)
-    volumes_ml = np.bincount(sitk.GetArrayViewFromImage(truth).ravel(), minlength=9)[1:] * Grid.of(truth).voxel_ml
-    return float(np.mean(organ_dice(predictor.predict(scan), truth), where=volumes_ml > 10))
+    return float(np.mean(organ_dice(predictor.predict(scan), truth), where=volumes_ml(truth) > SLIVER_ML))
 
 
 def first_labels(args: Namespace) -> None:
@@ -181,11 +181,7 @@ def score(args: Namespace) -> None:
     table(["Dice", *LABELS, "lung"], [*rows, [f"{len(torsos)} torsos", *np.nanmean(torsos, 0)]])
     phases = sorted(args.data.glob("cohort/hcc009*.nii.gz"))
     limbs = [path for path in sorted(args.data.glob("limbs/*.nii.gz")) if path.name.startswith(NEVER_SEEN)]
-    rows = []
-    for path in (*phases, *limbs):
-        labels = predictor.predict(path)
-        counts = np.bincount(sitk.GetArrayViewFromImage(labels).ravel(), minlength=len(LABELS) + 1)
-        rows.append([path.name[:-7], *counts[1:] * Grid.of(labels).voxel_ml])
+    rows = [[path.name[:-7], *volumes_ml(predictor.predict(path))] for path in (*phases, *limbs)]
     table(["Volume (ml)", *LABELS], rows, 0)
 
 

@@ -23,6 +23,7 @@ LABELS = {name: value for value, name in enumerate(ORGANS, start=1)}
 DATASET = "Dataset001_Organs"
 # The patients of cohort/ and limbs/ that neither the position network nor any threshold of the checks has seen.
 HELD_OUT = "crlm1004", "hcc009", "lidc0001", "lung4d113", "lusc2605", "sts006", "sts010", "sts011"
+SLIVER_ML = 10  # such as the kidneys' tips at the end of a chest, whose Dice turns on a few voxels
 PAIRS = ("ge", "philips", "siemens")
 
 
@@ -122,6 +123,12 @@ def organ_dice(found: sitk.Image, truth: sitk.Image) -> list[float]:
     """Return each organ's Dice, or NaN where the truth does not hold it."""
     a, b = sitk.GetArrayViewFromImage(found), sitk.GetArrayViewFromImage(truth)
     return [dice(a == value, mask) if (mask := b == value).any() else np.nan for value in LABELS.values()]
+
+
+def volumes_ml(labels: sitk.Image) -> np.ndarray:
+    """Return each organ's volume."""
+    counts = np.bincount(sitk.GetArrayViewFromImage(labels).ravel(), minlength=len(LABELS) + 1)
+    return counts[1:] * Grid.of(labels).voxel_ml
 
 
 def benchmark_torso(data: Path, slices: int = 300, thickness_mm: float = 2.0) -> tuple[sitk.Image, sitk.Image]:

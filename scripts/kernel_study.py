@@ -6,7 +6,21 @@ from itertools import product
 
 import numpy as np
 import SimpleITK as sitk
-from common import PAIRS, body, halves, model_path, organ_dice, parser, read_organs, read_pair, rmse, run_parts, table
+from common import (
+    PAIRS,
+    SLIVER_ML,
+    body,
+    halves,
+    model_path,
+    organ_dice,
+    parser,
+    read_organs,
+    read_pair,
+    rmse,
+    run_parts,
+    table,
+    volumes_ml,
+)
 from scipy import fft, ndimage, optimize
 
 import nnunet_fbp
@@ -169,12 +183,12 @@ def study_model(args: Namespace) -> None:
     for name in PAIRS:
         truth = read_organs(data / f"pairs/{name}/labels.nii.gz")
         scans = [sitk.ReadImage(data / f"pairs/{name}/{kind}.nii.gz") for kind in ("sharp", "soft")]
-        in_view, apart = np.isfinite(organ_dice(truth, truth)), []
+        in_view, apart = volumes_ml(truth) > SLIVER_ML, []
         for way, predictor in predictors.items():
             sharp, soft = map(predictor.predict, scans)
             agreement = np.nanmean(np.array(organ_dice(sharp, soft))[in_view])
             apart.append(1 - agreement)
-            scores = [np.nanmean(organ_dice(found, truth)) for found in (sharp, soft)]
+            scores = [np.mean(organ_dice(found, truth), where=in_view) for found in (sharp, soft)]
             rows.append(
                 [
                     name if name == "ge" else f"{name} (trained on)",

@@ -10,6 +10,7 @@ import torch
 from scipy import ndimage
 
 from nnunet_fbp import Predictor
+from nnunet_fbp.evaluation.metrics import dice
 from nnunet_fbp.model.checkpoint import as_attachment, read_checkpoint, write_checkpoint
 from nnunet_fbp.model.folder import ATLAS_KEY, CHECKPOINT, Model
 from nnunet_fbp.plugin.training.optimizer import Muon
@@ -57,14 +58,30 @@ def log_of(run):
 
 def test_heads_and_the_atlas_are_carried_over_by_name_and_other_organs_become_background(site, few):
     run, scan = trained_on(site, learning_rate=1e-9)
-    found, truth = (
-        array(Predictor(run.output_folder_base, exact=True).predict(scan)),
-        array(sitk.ReadImage(site.raw / "labelsTr/secret0.nii.gz")),
-    )
-    assert all(np.mean(found[truth == value] == value) > 0.8 for value in range(3))
+    head = "decoder.seg_layers.1.weight"
+    theirs = read_checkpoint(few / "fold_0" / CHECKPOINT)["network_weights"][head]
+    assert torch.allclose(run.network.state_dict()[head][1:], theirs[[LABELS["liver"], LABELS["lung_left"]]], atol=1e-5)
+    found, before = (array(Predictor(model, exact=True).predict(scan)) for model in (run.output_folder_base, few))
+    assert np.mean(found[before == LABELS["lung_right"]] == 0) > 0.9
     [atlas] = Model.open(run.output_folder_base).atlases
     assert (atlas.scans, {organ.name: organ.value for organ in atlas.organs}) == (6, {"Liver": 1, "left lung": 2})
     assert run.do_split() == (["secret1", "secret2"], ["secret0"])
+
+
+def test_one_step_on_two_of_the_starters_organs_under_other_values_keeps_those_organs(site, data):
+    for path in site.raw.glob("*Tr/*"):
+        path.unlink()
+    cases = []
+    for number, case in enumerate(("torso_00", "torso_20", "torso_44")):
+        scan, truth = (sitk.ReadImage(data / f"torso/{case}/{name}.nii.gz") for name in ("ct", "labels"))
+        cases.append((scan, own := np.select([array(truth) == 4, array(truth) == 3], [1, 2]).astype(np.uint8)))
+        write_volume(scan, site.raw / f"imagesTr/secret{number}_0000.nii.gz")
+        write_volume(like(own, scan), site.raw / f"labelsTr/secret{number}.nii.gz")
+    site.describe(labels={"background": 0, "Spleen": 1, "Liver": 2}, numTraining=3)
+    site.plan(base_model="starter", **SHORT | {"augmentation": "standard"})
+    (run := trainer()).run_training()
+    found, truth = array(Predictor(run.output_folder_base).predict(cases[0][0])), cases[0][1]
+    assert min(dice(found == value, truth == value) for value in (1, 2)) > 0.85
 
 
 def test_the_bases_other_organs_can_be_kept_and_a_worse_model_is_said_to_be(site, few):
