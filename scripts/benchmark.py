@@ -36,8 +36,9 @@ from nnunet_fbp._support.threads import cpu_count
 from nnunet_fbp.model.folder import Model
 from nnunet_fbp.predict.locating import compiled
 from nnunet_fbp.scans.volumes import write_volume
-from nnunet_fbp.simulation.sites import Labelled, Workspace
+from nnunet_fbp.simulation.sites import Labelled
 from nnunet_fbp.workflows.export import export_model
+from nnunet_fbp.workflows.workspace import Workspace
 
 REAL = {"example": "example/ct", "abdomen": "abdomen/ct"} | {name: f"pairs/{name}/sharp" for name in PAIRS}
 THICK = ["abdomen", *PAIRS]

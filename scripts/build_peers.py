@@ -3,7 +3,8 @@
 released: the starter of the last release. study: a U-Net at the paper's scale, 1.5 mm and 64³. Both are in git.
 stock: nnU-Net's usual network, with 128³ patches at 1.5 mm. It has not seen `example`, `pairs/ge`, or three patients
 of the cohort. Run build_starter.py's `mend` first.
-stand_ins: TotalSegmentator's folders, with narrow networks that learnt its classes from `example` alone.
+stand_ins: TotalSegmentator's folders, with narrow networks that learnt its classes from `example` alone. With
+--minutes 0 their weights are random, which needs no GPU.
 real_size: the same within networks as wide as its own, which give the same output and take as long as its own.
 """
 
@@ -76,16 +77,19 @@ def stand_in(args: Namespace, number: int) -> None:
     table[values] = range(1, len(values) + 1)
     cases = {"example": (scan, Grid.of(scan).image(table[sitk.GetArrayViewFromImage(truth).astype(np.uint8)]))}
     folder, (_, spacing_mm, _, stages) = args.work / f"stand_in_{number}", TASKS[number]
-    plans = stock_plans(spacing_mm, (args.patch,) * 3, NARROW[:stages], (-1000, 1000))
+    plans = stock_plans(spacing_mm, (96,) * 3, NARROW[:stages], (-1000, 1000))
     options = {"base_model": str(save_model(folder / "untrained", plans, classes_of(number)))}
-    schedule = {"epochs": 6, "minutes": args.minutes, "learning_rate": 1.5e-2}
+    schedule = {"epochs": 12, "minutes": args.minutes, "learning_rate": 1.5e-2}
     model = trained(prepared(folder, lambda: cases, options, classes_of(number)), "Part", schedule)
     save_part(args.work / "models/stand_ins", number, NARROW, weights_of(model))
 
 
 def stand_ins(args: Namespace) -> None:
     for number in range(len(TASKS)):
-        stand_in(args, number)
+        if args.minutes:
+            stand_in(args, number)
+        else:
+            save_part(args.work / "models/stand_ins", number, NARROW, None)
 
 
 def real_size(args: Namespace) -> None:
@@ -111,5 +115,4 @@ def embed(narrow: torch.Tensor, wide: torch.Tensor, *, is_join: bool, key: str) 
 if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("--minutes", type=float, default=3, help="of each run")
-    arguments.add_argument("--patch", type=int, default=96, help="of the stand-ins in training")
     run_parts(arguments, from_history, stock, stand_ins, real_size)

@@ -43,7 +43,8 @@ from nnunet_fbp.evaluation.metrics import dice
 from nnunet_fbp.model.checkpoint import read_checkpoint
 from nnunet_fbp.model.folder import ATLAS_KEY, CHECKPOINT, STARTER
 from nnunet_fbp.scans.grid import Grid
-from nnunet_fbp.simulation.sites import Labelled, Workspace
+from nnunet_fbp.simulation.sites import Labelled
+from nnunet_fbp.workflows.workspace import Workspace
 
 FINE = "abdomen/ct", "pairs/philips/soft", "pairs/siemens/soft", "example/ct"
 NEVER_SEEN = "hcc009", "sts006", "sts010", "sts011"

@@ -18,7 +18,7 @@ from common import DATASET, LABELS, labelled, parser, torso_folds
 
 import nnunet_fbp
 from nnunet_fbp.scans.volumes import write_volume
-from nnunet_fbp.simulation.sites import Workspace
+from nnunet_fbp.workflows.workspace import Workspace
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = "tutorial recipes measuring evaluating predicting training reference".split()

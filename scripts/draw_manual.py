@@ -13,7 +13,7 @@ from selenium import webdriver
 
 import nnunet_fbp
 from nnunet_fbp.scans.volumes import write_volume
-from nnunet_fbp.simulation.sites import Workspace
+from nnunet_fbp.workflows.workspace import Workspace
 
 DOCS = Path(__file__).parents[1] / "docs"
 

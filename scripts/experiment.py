@@ -16,7 +16,7 @@ from nnunet_fbp.evaluation.scoring import Evaluation
 from nnunet_fbp.evaluation.statistics import mean_with_interval
 from nnunet_fbp.model.dataset import Dataset
 from nnunet_fbp.model.folder import checkpoint_in
-from nnunet_fbp.simulation.sites import Workspace
+from nnunet_fbp.workflows.workspace import Workspace
 
 # The reduced scale. Give --options '{}' for the product's defaults, which are the paper's scale.
 REDUCED = '{"spacing_mm": [3, 3, 6], "patch_size": 32, "epochs": 4, "steps_per_epoch": 100}'

@@ -14,7 +14,7 @@ from localizer import Localizer, OrganBox
 from localizer.boxes import read_boxes
 from localizer.model import SHIPPED
 from nnunet_fbp.evaluation.pictures import draw_boxes
-from nnunet_fbp.simulation.sites import Workspace
+from nnunet_fbp.workflows.workspace import Workspace
 
 ABLATION_STEPS = 300
 ABLATIONS = {

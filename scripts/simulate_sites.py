@@ -13,7 +13,8 @@ from scipy import ndimage
 
 from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.simulation.scanner import Protocol, project, reconstruct
-from nnunet_fbp.simulation.sites import Labelled, Workspace
+from nnunet_fbp.simulation.sites import Labelled
+from nnunet_fbp.workflows.workspace import Workspace
 
 SITES = {
     "Dataset011_Sharp": Protocol("edge-enhancing", 7e5),

@@ -15,7 +15,8 @@ from nnunet_fbp._support.files import Json, read_json, write_json
 from nnunet_fbp.model.checkpoint import read_checkpoint
 from nnunet_fbp.model.folder import CHECKPOINT
 from nnunet_fbp.predict.devices.choosing import find_device
-from nnunet_fbp.simulation.sites import Labelled, Workspace
+from nnunet_fbp.simulation.sites import Labelled
+from nnunet_fbp.workflows.workspace import Workspace
 
 Weights = dict[str, torch.Tensor]
 STRONG = {"adaptation": "none", "augmentation": "strong", "seed": 0}

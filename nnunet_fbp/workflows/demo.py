@@ -14,7 +14,8 @@ from nnunet_fbp.scans.cases import read_labels
 from nnunet_fbp.scans.outputs import check_new_folder
 from nnunet_fbp.simulation.phantom import LABELS
 from nnunet_fbp.simulation.scanner import Protocol
-from nnunet_fbp.simulation.sites import Workspace, scan_phantom
+from nnunet_fbp.simulation.sites import scan_phantom
+from nnunet_fbp.workflows.workspace import Workspace
 
 log = logging.getLogger(__name__)
 

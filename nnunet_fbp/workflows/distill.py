@@ -29,8 +29,8 @@ from nnunet_fbp.predict.settings import STOCK_STEP
 from nnunet_fbp.scans.cases import read_labels, volume_file
 from nnunet_fbp.scans.finding import find_cases
 from nnunet_fbp.scans.outputs import check_new_folder
-from nnunet_fbp.simulation.sites import Workspace
 from nnunet_fbp.workflows.teaching import Lesson, held_out, lesson_of, student_labels
+from nnunet_fbp.workflows.workspace import Workspace
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,8 @@ from nnunetv2.experiment_planning.plan_and_preprocess_api import extract_fingerp
 from nnunet_fbp.scans.volumes import write_volume
 from nnunet_fbp.simulation.phantom import LABELS
 from nnunet_fbp.simulation.scanner import Protocol
-from nnunet_fbp.simulation.sites import Workspace, scan_phantom
+from nnunet_fbp.simulation.sites import scan_phantom
+from nnunet_fbp.workflows.workspace import Workspace
 from tests.support.bodies import scanned
 from tests.support.sites import Site
 

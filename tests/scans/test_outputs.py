@@ -10,7 +10,7 @@ import SimpleITK as sitk
 from nnunet_fbp._support.files import read_csv, write_bytes
 from nnunet_fbp.scans.volumes import write_volume
 from nnunet_fbp.simulation.phantom import LABELS
-from nnunet_fbp.simulation.sites import Workspace
+from nnunet_fbp.workflows.workspace import Workspace
 from tests.support.bodies import scanned, small_scan, torso
 from tests.support.models import stock_model
 

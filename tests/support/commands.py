@@ -6,7 +6,7 @@ from matplotlib.image import imread
 from nnunet_fbp.cli.main import main
 from nnunet_fbp.scans.volumes import write_volume
 from nnunet_fbp.simulation.phantom import LABELS
-from nnunet_fbp.simulation.sites import Workspace
+from nnunet_fbp.workflows.workspace import Workspace
 from tests.support.bodies import scanned, torso
 
 

@@ -25,7 +25,7 @@ from nnunet_fbp._support.memory import keep_freed_memory
 from nnunet_fbp.model.checkpoint import as_attachment, build_network
 from nnunet_fbp.model.configuration import Configuration
 from nnunet_fbp.model.folder import ATLAS_KEY, Model
-from nnunet_fbp.model.labels import Labels, same_name
+from nnunet_fbp.model.labels import Labels
 from nnunet_fbp.model.plans import PluginPlans
 from nnunet_fbp.plugin import workspace
 from nnunet_fbp.plugin.training import cpu
@@ -44,7 +44,6 @@ _LEARNING_RATES = {"muon": (6e-3, 5e-4), "sgd": (1e-2, 1e-3)}  # from scratch, a
 _MUON_DECAY = 0.03
 _FREEZE_NORM_AFTER = 0.3  # of the epochs
 _SECONDS_BETWEEN_PLOTS = 120
-_NOTICEABLE_DICE = 0.005
 _LOADERS = "nnUNet_n_proc_DA"
 _CASES_BETWEEN_BARRIERS = 20  # as in nnU-Net. GPUs that drift further apart run into the timeout of NCCL.
 _CORES_PER_LOADER = 4  # On a CPU, the network needs most of the cores itself.
@@ -268,22 +267,9 @@ class FBPTrainer(nnUNetTrainer):
                 self._compare_with(base, model, unseen)
 
     def _compare_with(self, base: Model, tuned: LoadedModel, names: list[str]) -> None:
-        """Say whether fine-tuning gained, on the organs that both models know."""
-        data, truth, means = self._preprocessed(), tuned.labels.organs, []
-        shared = {name: own for name in truth if (own := same_name(name, base.configuration.labels.organs))}
         before = self._loaded(Options(), partial(base.network, base.folds[0]), base.configuration.labels, base.atlases)
-        for model in (before, tuned):
-            organs = {
-                name: (truth[name], model.labels.organs[own if model is before else name])
-                for name, own in shared.items()
-            }
-            if not (scores := [score for name in names for score in data.dice(model, name, organs)]):
-                return
-            means.append(float(np.mean(scores)))
-        figures = f"mean Dice {means[1]:.3f}, and the base model {means[0]:.3f}"
-        self.print_to_log_file(f"On the {len(names)} held-out cases, the fine-tuned model has {figures}.")
-        if means[1] < means[0] - _NOTICEABLE_DICE:
-            self.print_to_log_file("WARNING: Fine-tuning made the model worse. Keep the base model, or add cases.")
+        for line in self._preprocessed().compare(before, tuned, names):
+            self.print_to_log_file(line)
 
     def _configuration(self) -> Configuration:
         return Configuration.from_plans(self.plans_manager.plans, self.configuration_name, self.dataset_json)

@@ -1,6 +1,6 @@
 """A fold's atlas and its final validation, both from preprocessed data alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from atlas import Atlas, build_atlas
 from nnunet_fbp._support.floats import Floats
 from nnunet_fbp.evaluation.metrics import dice
 from nnunet_fbp.model.configuration import Configuration
+from nnunet_fbp.model.labels import same_name
 from nnunet_fbp.plugin import workspace
 from nnunet_fbp.predict.inputs import InputScan, LoadedModel
 from nnunet_fbp.predict.pipeline import run_pipeline
@@ -20,6 +21,8 @@ from nnunet_fbp.preprocessing.geometry import Geometry
 from nnunet_fbp.scans.cases import Case, read_labels, volume_file
 from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.scans.outputs import record_path
+
+_NOTICEABLE_DICE = 0.005
 
 
 @dataclass(frozen=True)
@@ -60,13 +63,27 @@ class Preprocessed:
         files = replace(files, record=record_path(output / "records", name))
         write_prediction(run_pipeline(lambda: scan, lambda: model), model.configuration, case, files, {"case": name})
 
-    def dice(
-        self, model: LoadedModel, name: str, organs: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]
+    def compare(self, base: LoadedModel, tuned: LoadedModel, names: Sequence[str]) -> Iterator[str]:
+        """Say whether fine-tuning gained, on the organs that both models know."""
+        truth, means = tuned.labels.organs, []
+        shared = {name: own for name in truth if (own := same_name(name, base.labels.organs))}
+        for model, own_names in ((base, shared.values()), (tuned, shared.keys())):
+            organs = [(truth[name], model.labels.organs[own]) for name, own in zip(shared, own_names, strict=True)]
+            if not (scores := [score for name in names for score in self._dice(model, name, organs)]):
+                return
+            means.append(float(np.mean(scores)))
+        figures = f"mean Dice {means[1]:.3f}, and the base model {means[0]:.3f}"
+        yield f"On the {len(names)} held-out cases, the fine-tuned model has {figures}."
+        if means[1] < means[0] - _NOTICEABLE_DICE:
+            yield "WARNING: Fine-tuning made the model worse. Keep the base model, or add cases."
+
+    def _dice(
+        self, model: LoadedModel, name: str, organs: Sequence[tuple[tuple[int, ...], tuple[int, ...]]]
     ) -> list[float]:
         """Return a model's Dice for each organ that a case has. Each is given by its true values and the model's."""
         scan = self._scan(name)
         found = sitk.GetArrayFromImage(run_pipeline(lambda: scan, lambda: model).labels)
-        masks = ((np.isin(sitk.GetArrayViewFromImage(scan.channels[0]), true), own) for true, own in organs.values())
+        masks = ((np.isin(sitk.GetArrayViewFromImage(scan.channels[0]), true), own) for true, own in organs)
         return [dice(np.isin(found, own), mask) for mask, own in masks if mask.any()]
 
     def _scan(self, name: str) -> InputScan:
