@@ -27,6 +27,8 @@ from nnunet_fbp.scans.grid import Grid
 ROOT = Path(__file__).parents[1]
 COMMITS = {"released": "48c48c3", "study": "030aff3^"}
 WIDE, NARROW = (32, 64, 128, 256, 320, 320), (12, 24, 48, 64, 64, 64)
+# Random logits are tiny. nnU-Net adds them up in float16, where they would vanish toward a tile's corners.
+GAIN = 200
 UNSEEN_BY_STOCK = "cohort_crlm1004", "cohort_lidc0001", "cohort_flt001"
 TOTAL = read_json(KNOWN / "totalsegmentator.json")
 # The folder, the spacing, the patch and the stages of each of TotalSegmentator's networks
@@ -68,6 +70,7 @@ def save_part(
 ) -> None:
     (name, own_mm, patch, stages), run = TASKS[number], ENTRIES[number]["model"].split("/")[1]
     plans = stock_plans(spacing_mm or own_mm, patch, features[:stages], (-1000, 1000))
+    weights = weights or random_weights(plans, len(classes_of(number)) + 1, GAIN)
     save_model(root / name / run, plans, classes_of(number), weights, run.split("__")[0])
 
 

@@ -137,11 +137,13 @@ def save_model(
     return folder.resolve()
 
 
-def random_weights(plans: Json, classes: int) -> Weights:
+def random_weights(plans: Json, classes: int, gain: float = 1) -> Weights:
+    """Return a new network's weights, with its logits multiplied by `gain`."""
     torch.manual_seed(0)
-    return get_network_from_plans(
-        *plans["configurations"]["3d_fullres"]["architecture"].values(), 1, classes
-    ).state_dict()
+    network = get_network_from_plans(*plans["configurations"]["3d_fullres"]["architecture"].values(), 1, classes)
+    for head in network.decoder.seg_layers:
+        head.weight.data *= gain
+    return network.state_dict()
 
 
 def weights_of(model: Path) -> Weights:
