@@ -273,7 +273,7 @@ if __name__ == "__main__":
     arguments.add_argument("--model", choices=("starter", "stock"), default="starter")
     arguments.add_argument("--runs", type=int, default=3, help="of each command, whose median counts")
     arguments.add_argument("--seconds", type=float, default=600, help="after which a command is not run again")
-    arguments.add_argument("--weights", choices=("real_size", "stand_ins"), default="real_size")
+    arguments.add_argument("--weights", choices=("real_size", "stand_ins", "borrowed"), default="real_size")
     arguments.add_argument("--fast", action="store_true", help="TotalSegmentator's model at 3 mm")
     arguments.add_argument("--skip", nargs="*", default=[], help="rows of TotalSegmentator's table")
     run_parts(arguments, stages, commands, totalsegmentator, scaling, report, planning, training)

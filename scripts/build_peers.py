@@ -5,7 +5,8 @@ stock: nnU-Net's usual network, with 128³ patches at 1.5 mm. It has not seen `e
 of the cohort. Run build_starter.py's `mend` first.
 stand_ins: TotalSegmentator's folders, with narrow networks that learnt its classes from `example` alone. With
 --minutes 0 their weights are random, which needs no GPU.
-real_size: the same within networks as wide as its own, which give the same output and take as long as its own.
+borrowed: its folders with the study model as each part and the starter as the coarse one. They know 8 classes.
+real_size: the stand-ins within networks as wide as its own, which give the same output and take as long as its own.
 """
 
 import subprocess
@@ -16,11 +17,11 @@ import numpy as np
 import SimpleITK as sitk
 import torch
 from build_starter import FINE, copies, training_cases
-from common import LABELS, parser, run_parts, torso_folds
+from common import LABELS, model_path, parser, run_parts, torso_folds
 from training import Weights, prepared, random_weights, save_model, stock_plans, trained, weights_of
 
 from nnunet_fbp._support.files import read_json, write_bytes
-from nnunet_fbp.model.folder import CHECKPOINT
+from nnunet_fbp.model.folder import CHECKPOINT, Model
 from nnunet_fbp.model.parts import KNOWN
 from nnunet_fbp.scans.grid import Grid
 
@@ -40,6 +41,7 @@ TASKS = [
     ("Dataset295_TotalSegmentator_part5_ribs_1559subj", 1.5, (128, 128, 128), 6),
     ("Dataset297_TotalSegmentator_total_3mm_1559subj", 3.0, (112, 112, 128), 5),
 ]
+NAMES = {name: name.replace("psoas", "iliopsoas").replace("lung", "lung_lower_lobe") for name in LABELS}
 ENTRIES = [*TOTAL["parts"], TOTAL["coarse"][0]]
 
 
@@ -95,6 +97,20 @@ def stand_ins(args: Namespace) -> None:
             save_part(args.work / "models/stand_ins", number, NARROW, None)
 
 
+def borrowed(args: Namespace) -> None:
+    for number, (name, spacing_mm, _, _) in enumerate(TASKS):
+        model, classes = Model.open(model_path(args, "study" if spacing_mm < 3 else "starter")), classes_of(number)
+        plans, weights = {key: value for key, value in model.plans.items() if key != "fbp"}, weights_of(model.folder)
+        plans["configurations"]["3d_fullres"]["preprocessor_name"] = "DefaultPreprocessor"
+        own = {0: 0} | {classes[theirs]: LABELS[ours] for ours, theirs in NAMES.items() if theirs in classes}
+        for key in (key for key in weights if ".seg_layers." in key):
+            rows = torch.full((len(classes) + 1, *weights[key].shape[1:]), -100.0 * key.endswith("bias"))
+            rows[list(own)] = weights[key][list(own.values())].float()
+            weights[key] = rows
+        run = ENTRIES[number]["model"].split("/")[1]
+        save_model(args.work / "models/borrowed" / name / run, plans, classes, weights, "nnUNetTrainer")
+
+
 def real_size(args: Namespace) -> None:
     for number, (name, spacing_mm, patch, stages) in enumerate(TASKS):
         narrow = weights_of(next((args.work / "models/stand_ins" / name).iterdir()))
@@ -118,4 +134,4 @@ def embed(narrow: torch.Tensor, wide: torch.Tensor, *, is_join: bool, key: str) 
 if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("--minutes", type=float, default=3, help="of each run")
-    run_parts(arguments, from_history, stock, stand_ins, real_size)
+    run_parts(arguments, from_history, stock, stand_ins, borrowed, real_size)

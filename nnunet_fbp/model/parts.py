@@ -44,7 +44,8 @@ class Description(Schema):
         """Return what describes a known name, a parts file or its folder, and where its models are. Else None."""
         known = [path for path in KNOWN.glob("*.json") if path.stem == model]
         path = next(
-            (p for p in (*known, Path(model), Path(model, PARTS_FILE)) if p.is_file() and p.suffix == ".json"), None
+            (p for p in (*known, Path(model), Path(model, PARTS_FILE)) if p.is_file() and p.suffix.lower() == ".json"),
+            None,
         )
         if path is None:
             return None

@@ -82,6 +82,21 @@ def test_plastimatch_reads_a_structure_set_back_with_its_holes(series, labels, t
         assert 2 * np.sum(found & mask) / (found.sum() + mask.sum()) > 0.99
 
 
+@pytest.mark.parametrize("labels", [PLAIN, REGIONS])
+def test_dcmqi_reads_each_segment_back_with_its_name(series, labels, tmp_path):
+    source, image = series
+    write_dicom_seg(image, segments_of(labels), source, tmp_path / "seg.dcm")
+    (back := tmp_path / "back").mkdir()
+    assert not tool("segimage2itkimage", "--inputDICOM", tmp_path / "seg.dcm", "--outputDirectory", back).returncode
+    segments = [own for [own] in json.loads((back / "meta.json").read_text())["segmentAttributes"]]
+    assert [own["SegmentLabel"] for own in segments] == list(labels.organs)
+    for own, values in zip(segments, labels.organs.values(), strict=True):
+        found = sitk.Resample(
+            sitk.ReadImage(back / f"{own['labelID']}.nrrd"), image, interpolator=sitk.sitkNearestNeighbor
+        )
+        assert np.array_equal(array(found) > 0, np.isin(array(image), values))
+
+
 @pytest.mark.parametrize("write", [write_structure_set, write_dicom_seg])
 def test_dciodvfy_finds_no_error(series, write, tmp_path):
     write(series[1], segments_of(PLAIN), series[0], tmp_path / "out.dcm")
