@@ -153,7 +153,7 @@ def _organ_map(
     reach = int(MARGIN_MM / SPACING_MM) + 1
     low = np.maximum(np.min([index.min(0) for index in indices], 0) - reach, 0)
     high = np.minimum(np.max([index.max(0) for index in indices], 0) + reach + 1, shape)
-    box = tuple(map(slice, low, high))
+    box = tuple(map(slice, low, high, strict=True))
     masks = np.zeros((len(indices), *(high - low)), bool)
     for mask, index in zip(masks, indices, strict=True):
         mask[*(index - low).T] = True

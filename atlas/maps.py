@@ -82,7 +82,7 @@ class Atlas:
         """The organs that may be limited. Atlases of version 0.1 also hold maps of labels that may not."""
         return tuple(o for o, own in zip(self.organs, self.maps, strict=True) if is_steady(o.name, own, self.scans))
 
-    def renamed(self, labels: Mapping[str, tuple[str, int]], others: Mapping[str, int]) -> "Atlas":
+    def renamed(self, labels: Mapping[str, tuple[str, int]], others: Mapping[str, int]) -> Atlas:
         """Return the atlas of only some `labels`, each under a new name and value, with no limit on the `others`."""
         kept = [number for number, organ in enumerate(self.organs) if organ.name in labels]
         values = {organ.value: labels[organ.name][1] for organ in self.organs if organ.name in labels}

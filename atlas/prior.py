@@ -45,7 +45,7 @@ class Prior:
         each = [{o.value: o for o in atlas.steady if o.value not in self.ignored} for atlas, _ in self._placed()]
         return {v: organ for v, organ in each[0].items() if all(v in organs for organs in each)} if each else {}
 
-    def recognised(self, labels: sitk.Image) -> "Prior":
+    def recognised(self, labels: sitk.Image) -> Prior:
         """Return the prior of only those organs whose values a label map of unknown meaning uses for them.
 
         A value counts as the atlas's organ if its largest piece lies where that organ usually is.

@@ -68,7 +68,7 @@ class Review:
             totals[name] += volume_ml
         return totals
 
-    def joined(self, other: "Review") -> "Review":
+    def joined(self, other: Review) -> Review:
         """Return this review with one of other labels."""
         removed, marks = self.removed + other.removed, self.marks | other.marks
         return Review(removed, self.relabelled_ml | other.relabelled_ml, marks, self.skip_reason or other.skip_reason)

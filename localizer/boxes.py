@@ -51,7 +51,7 @@ class OrganBox(BaseModel):
         """The box's volume."""
         return float(np.subtract(self.max_mm, self.min_mm).prod() / 1000)
 
-    def iou(self, other: "OrganBox") -> float:
+    def iou(self, other: OrganBox) -> float:
         """Return the intersection over the union."""
         shared_ml = (np.minimum(self.max_mm, other.max_mm) - np.maximum(self.min_mm, other.min_mm)).clip(
             0

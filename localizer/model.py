@@ -60,7 +60,7 @@ class Localizer:
         return safetensors.numpy.save(tensors, {"comment": comment} if comment else None)
 
     @cached_property
-    def network(self) -> "TripleBranch":
+    def network(self) -> TripleBranch:
         """The torch network, ready to predict."""
         import torch
 

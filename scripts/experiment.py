@@ -79,7 +79,7 @@ class Experiment:
     options: Json
 
     @classmethod
-    def of(cls, args: argparse.Namespace) -> "Experiment":
+    def of(cls, args: argparse.Namespace) -> Experiment:
         source, target = Site(args.source.resolve()), Site(args.target.resolve())
         workspace = Workspace(args.work / "experiments" / source.folder.name)
         return cls(source, target, workspace, parse_json(args.options, "--options"))

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -24,11 +24,7 @@ class _Named(Protocol):
     def name(self) -> str: ...
 
 
-C = TypeVar("C", bound=_Named)
-T = TypeVar("T")
-
-
-def progress(
+def progress[T](
     items: Iterable[T], title: str, total: int | None = None, unit: str = "scan", *, shown: bool = True
 ) -> Iterator[T]:
     """Yield the items under a bar with the time left, on standard error."""
@@ -45,7 +41,7 @@ class Failure:
     message: str
 
 
-def attempt(work: Callable[[], T]) -> T | Failure:
+def attempt[T](work: Callable[[], T]) -> T | Failure:
     """Return the result of some work on one case, or its failure."""
     try:
         return work()
@@ -54,9 +50,9 @@ def attempt(work: Callable[[], T]) -> T | Failure:
         return Failure(str(error) if isinstance(error, FBPError) else f"{type(error).__name__}: {error}")
 
 
-def attempts(
+def attempts[C: _Named, T](
     cases: Collection[C], work: Callable[[C], T], at_once: int = 1
-) -> Generator[tuple[C, T | Failure], None, None]:
+) -> Generator[tuple[C, T | Failure]]:
     """Yield each case with its result or failure, working on up to `at_once` of them at a time."""
     return thread_imap(lambda case: (case, attempt(lambda: work(case))), cases, at_once)
 
@@ -64,7 +60,7 @@ def attempts(
 class Failures(dict[str, str]):
     """Why each case failed, by name."""
 
-    def sift(self, outcomes: Iterable[tuple[C, T | Failure]]) -> Iterator[tuple[C, T]]:
+    def sift[C: _Named, T](self, outcomes: Iterable[tuple[C, T | Failure]]) -> Iterator[tuple[C, T]]:
         """Yield the cases that succeeded with their results, and note and log the others."""
         for case, outcome in outcomes:
             if isinstance(outcome, Failure):
@@ -73,7 +69,9 @@ class Failures(dict[str, str]):
             else:
                 yield case, outcome
 
-    def each(self, cases: Collection[C], title: str, work: Callable[[C], T], at_once: int = 1) -> dict[C, T]:
+    def each[C: _Named, T](
+        self, cases: Collection[C], title: str, work: Callable[[C], T], at_once: int = 1
+    ) -> dict[C, T]:
         """Return the result of each case that does not fail, under a progress bar with this title."""
         with closing(attempts(cases, work, at_once)) as outcomes:
             return dict(self.sift(progress(outcomes, title, len(cases))))

@@ -7,14 +7,13 @@ import secrets
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from nnunet_fbp._support.errors import FBPError
 
 Json = dict[str, Any]
-S = TypeVar("S", bound=BaseModel)
 
 _FORMULA_STARTS = tuple("=+-@\t\r")
 
@@ -30,7 +29,7 @@ def optional(**limits: Any) -> Any:
     return Field(default=None, exclude_if=lambda value: value is None, **limits)
 
 
-def validate(schema: type[S], content: object, source: object) -> S:
+def validate[S: BaseModel](schema: type[S], content: object, source: object) -> S:
     """Return `content` as `schema`, or name each wrong key and value of `source`."""
     try:
         return schema.model_validate(content)
@@ -94,7 +93,7 @@ def write_stamped(value: BaseModel, path: Path, stamp: str) -> None:
     write_json(value.model_dump(mode="json") | ({"stamp": stamp} if stamp else {}), path)
 
 
-def read_stamped(schema: type[S], path: Path) -> S:
+def read_stamped[S: BaseModel](schema: type[S], path: Path) -> S:
     """Read what `write_stamped` wrote."""
     return validate(schema, {key: value for key, value in read_json(path).items() if key != "stamp"}, path)
 

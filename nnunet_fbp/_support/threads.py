@@ -5,15 +5,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import TypeVar
 
 import numpy  # noqa: F401  # loads the BLAS that is to be limited
 from threadpoolctl import ThreadpoolController
 
 from nnunet_fbp._support.cores import cpu_count
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 _libraries = cache(ThreadpoolController)
 _blas_lock, _blas_limit, _blas_users = threading.Lock(), ExitStack(), 0
@@ -37,7 +33,7 @@ def _single_threaded_blas() -> Iterator[None]:
                 _blas_limit.close()
 
 
-def thread_imap(function: Callable[[A], B], items: Iterable[A], limit: int | None = None) -> Generator[B, None, None]:
+def thread_imap[A, B](function: Callable[[A], B], items: Iterable[A], limit: int | None = None) -> Generator[B]:
     """Yield the results in order, from one thread for each core, or from at most `limit`.
 
     An error or Ctrl-C cancels the items that have not begun, also those of any call within `function`.
@@ -57,6 +53,6 @@ def thread_imap(function: Callable[[A], B], items: Iterable[A], limit: int | Non
             stops[-1].set()
 
 
-def thread_map(function: Callable[[A], B], items: Iterable[A]) -> list[B]:
+def thread_map[A, B](function: Callable[[A], B], items: Iterable[A]) -> list[B]:
     """Return all results of `thread_imap`."""
     return list(thread_imap(function, items))

@@ -9,7 +9,7 @@ from nnunet_fbp.cli.common import MODEL_HELP, SCANS_HELP, add_command, add_overw
 _DATASET_HELP = "an nnU-Net dataset: its folder, number or name"
 
 
-def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
+def add_commands(commands: _SubParsersAction[ArgumentParser]) -> None:
     """Add the commands."""
     atlas = commands.add_parser("atlas", help="Build an atlas, or clear label maps of strays.").add_subparsers(
         required=True

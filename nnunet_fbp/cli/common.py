@@ -107,7 +107,7 @@ def run(parser: ArgumentParser, arguments: Sequence[str] | None) -> int:
     return 0
 
 
-def add_command(commands: "_SubParsersAction[ArgumentParser]", name: str, command: Command) -> ArgumentParser:
+def add_command(commands: _SubParsersAction[ArgumentParser], name: str, command: Command) -> ArgumentParser:
     """Add a command whose help is its function's docstring."""
     parser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
     parser.set_defaults(command=command)

@@ -7,7 +7,7 @@ from typing import Any
 from nnunet_fbp.cli.common import add_all_slices_option, add_command, add_overwrite_option, add_series_option
 
 
-def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
+def add_commands(commands: _SubParsersAction[ArgumentParser]) -> None:
     """Add the two commands."""
     evaluate = add_command(commands, "evaluate", _evaluate)
     evaluate.add_argument("labels", type=Path, metavar="LABELS", help="true labels, or other predictions to agree with")

@@ -17,7 +17,7 @@ from nnunet_fbp.cli.common import (
 )
 
 
-def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
+def add_commands(commands: _SubParsersAction[ArgumentParser]) -> None:
     """Add the commands."""
     profile = add_command(commands, "profile", _profile)
     profile.add_argument("scans", nargs="+", type=Path, metavar="SCANS", help=SCANS_HELP)

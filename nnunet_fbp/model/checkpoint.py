@@ -48,7 +48,7 @@ def read_checkpoint(path: Path) -> Json:
             content: Json = (
                 files.load_checkpoint_file(str(path)) if files else torch.load(path, "cpu", weights_only=True)
             )
-    except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, OSError, ValueError):
+    except pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, OSError, ValueError:
         if zipfile.is_zipfile(path):
             raise FBPError(
                 f"{path} holds more than weights and numbers. Loading it could run code, so it is refused."
@@ -146,6 +146,6 @@ def _installed_trainer(name: str) -> Any:
 
     try:
         return recursive_find_trainer_class_by_name(name)
-    except (RuntimeError, AssertionError, TypeError):
+    except RuntimeError, AssertionError, TypeError:
         log.warning("The trainer %s is not installed. Trying the network of the plans.", name)
         return None

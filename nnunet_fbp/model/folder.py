@@ -123,7 +123,7 @@ class Model:
         """The file in which nnU-Net chose postprocessing for this model."""
         return min(self.folder.glob("**/postprocessing.[jp][sk]*"), default=None)
 
-    def network(self, fold: Fold) -> "torch.nn.Module":
+    def network(self, fold: Fold) -> torch.nn.Module:
         """Build a fold's network."""
         from nnunet_fbp.model.checkpoint import build_network, read_checkpoint
 

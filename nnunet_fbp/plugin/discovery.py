@@ -4,8 +4,6 @@ nnU-Net has no entry points: it searches its own folders with one function. `ins
 start of Python, from a .pth file, and wraps that function if and when its module is imported.
 """
 
-from __future__ import annotations
-
 import sys
 
 TYPE_CHECKING = False  # Importing typing would slow every start of Python.

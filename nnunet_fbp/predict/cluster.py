@@ -17,7 +17,7 @@ _one_scan_at_a_time = threading.Lock()  # One scan uses all of a worker's cores.
 
 def run_on_cluster(
     predictor: Predictor, jobs: Sequence[Job], scheduler: str
-) -> Generator[tuple[Job, Record | Failure], None, None]:
+) -> Generator[tuple[Job, Record | Failure]]:
     """Yield each job's outcome as it is done. Dask gives a dead worker's job to another."""
     try:
         from distributed import Client, KilledWorker, as_completed

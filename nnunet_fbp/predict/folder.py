@@ -170,7 +170,7 @@ def predict_folder(
     return FolderResult(records, failures)
 
 
-def _run_here(predictor: Predictor, jobs: Sequence[Job]) -> Generator[tuple[Job, Record | Failure], None, None]:
+def _run_here(predictor: Predictor, jobs: Sequence[Job]) -> Generator[tuple[Job, Record | Failure]]:
     if not jobs:
         return
     with ThreadPoolExecutor(1) as loader:

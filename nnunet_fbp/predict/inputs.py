@@ -37,7 +37,7 @@ class InputScan:
     nifti_header: object = None
     has_voxels: ClassVar[bool] = True  # Validation has only the grid.
 
-    def on_grid(self, grid: Grid) -> "InputScan":
+    def on_grid(self, grid: Grid) -> InputScan:
         """Return the same voxels under another header."""
         previous = None if self.previous_stage is None else grid.placed(sitk.Image(self.previous_stage))
         return replace(self, channels=[grid.placed(sitk.Image(c)) for c in self.channels], previous_stage=previous)

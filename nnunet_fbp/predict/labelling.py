@@ -24,7 +24,7 @@ class Labelling:
         """Whether there is a prior, and it was not skipped."""
         return self.review is not None and not self.review.skip_reason
 
-    def merged(self, later: "Labelling") -> "Labelling":
+    def merged(self, later: Labelling) -> Labelling:
         """Return the account of this network and a later one."""
         review = self.review.joined(later.review) if self.review and later.review else None
         is_worse = later.orientation and (later.orientation.is_poor or later.orientation.rival)

@@ -133,7 +133,7 @@ def read_record(path: Path) -> Record | None:
     """Return a record, or None if there is no such file or it is something else, such as a scan's sidecar."""
     try:
         content = read_json(path)
-    except (FBPError, OSError):
+    except FBPError, OSError:
         return None
     if content.get("format") != RECORD_FORMAT:
         return None

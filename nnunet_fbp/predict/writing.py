@@ -37,7 +37,7 @@ class ResultFiles:
         probabilities: bool = False,
         writers: Sequence[Writer] = (),
         segments: Sequence[Segment] = (),
-    ) -> "ResultFiles":
+    ) -> ResultFiles:
         """Name a case's files after its label map."""
         folder, name = labels.parent, stem_of(labels)
         extras = tuple((own, folder / (name + own.ending)) for own in writers if case.is_dicom or not own.needs_dicom)

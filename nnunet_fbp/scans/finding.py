@@ -77,7 +77,7 @@ def _zipped_cases(archive: Path, root: Path, channels: int, series: Sequence[str
             found = _cases(list(_walk(folder, None)), folder.parent, channels, series, skipped)
             names = [name + case.name.removeprefix(folder.name) * (len(found) > 1) for case in found]
             sources = [tuple(Zipped.of(archive, source, folder) for source in case.sources) for case in found]
-            return list(map(Case, names, sources, (case.fault for case in found)))
+            return list(map(Case, names, sources, (case.fault for case in found), strict=True))
     except FBPError as error:
         return [Case(name, (VolumeFile(archive, DEFAULT_ENDING),), str(error))]
 

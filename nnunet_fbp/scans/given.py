@@ -2,7 +2,7 @@
 
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import nibabel as nib
 import numpy as np
@@ -17,7 +17,7 @@ from nnunet_fbp.scans.nifti import grid_from_ras
 from nnunet_fbp.scans.scan import Scan, check_size
 
 # An array is indexed (x, y, z), and its affine leads to RAS millimetres, as in nibabel.
-GivenScan: TypeAlias = sitk.Image | SpatialImage | tuple[NDArray[Any], NDArray[Any]] | Path | str
+type GivenScan = sitk.Image | SpatialImage | tuple[NDArray[Any], NDArray[Any]] | Path | str
 
 
 def is_one_scan(given: object) -> bool:

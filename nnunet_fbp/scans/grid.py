@@ -54,7 +54,7 @@ class Grid:
         return abs(float(np.linalg.det(self.affine))) / 1000
 
     @property
-    def upright(self) -> "Grid":
+    def upright(self) -> Grid:
         """The grid turned exactly onto its nearest body axes, with its corner at zero.
 
         It is how a network sees a scan, and is the same however the scan is stored or slightly tilted.
@@ -96,7 +96,7 @@ class Grid:
         image.SetDirection(self.direction)
         return image
 
-    def matches(self, other: "Grid") -> bool:
+    def matches(self, other: Grid) -> bool:
         """Tell whether each voxel of the other grid lies where it does in this one, to a tenth along each axis."""
         drift_voxels = np.abs(np.linalg.solve(self.affine, other.affine) - np.eye(4)) @ [*self.shape_zyx[::-1], 1]
         return self.shape_zyx == other.shape_zyx and bool(drift_voxels.max() < _SAME_PLACE_VOXELS)

@@ -69,7 +69,7 @@ def read_nifti(path: Path) -> Scan:
     header, data = _read_header(path), voxel_file(path)
     try:
         shape, stored, offset = header.get_data_shape(), header.get_data_dtype(), header.get_data_offset()
-    except (KeyError, ValueError, OverflowError, nib.spatialimages.HeaderDataError):
+    except KeyError, ValueError, OverflowError, nib.spatialimages.HeaderDataError:
         raise FBPError("its header is damaged.") from None
     check_size(shape)
     if stored.kind not in "iuf":

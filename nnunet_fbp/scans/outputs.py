@@ -52,12 +52,12 @@ class Output:
     is_ct: bool = False
 
     @classmethod
-    def stamped(cls, path: Path, stamp: str) -> "Output":
+    def stamped(cls, path: Path, stamp: str) -> Output:
         """Return a file that holds its stamp as plain text."""
         return cls(path, lambda: holds(path, stamp))
 
     @classmethod
-    def volume(cls, path: Path, stamp: str, *, is_ct: bool = False) -> "Output":
+    def volume(cls, path: Path, stamp: str, *, is_ct: bool = False) -> Output:
         """Return a volume. It is no longer ours once someone has edited its voxels."""
 
         def is_ours() -> bool:

@@ -31,7 +31,7 @@ BoxedScan = Callable[[], tuple[sitk.Image, Mapping[str, OrganBox | None]]]
 def train_localizer(
     data: Path | str,
     design: Design,
-    recipe: "Recipe",
+    recipe: Recipe,
     output: Path | None = None,
     model: Path | None = None,
     validation: Path | str | None = None,

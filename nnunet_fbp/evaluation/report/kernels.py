@@ -24,7 +24,7 @@ class KernelView:
     sigma_mm: float | None = None  # as fitted, even if too small to be applied
 
     @classmethod
-    def of(cls, scan: sitk.Image | None, records: list[Json], reference: Profile | None) -> "KernelView":
+    def of(cls, scan: sitk.Image | None, records: list[Json], reference: Profile | None) -> KernelView:
         """Take the measurement from a record if one has it, and else from the scan."""
         adapted = next((own for record in records if (own := record.get("adaptation", {})).get("kernel")), None)
         if adapted:

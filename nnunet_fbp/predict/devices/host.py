@@ -52,7 +52,7 @@ class Ensemble:
         """Return part of one tile's mean logits."""
         return self(tile).logits(box)
 
-    def begin(self, data: Floats, weight: Floats, compression: Compression) -> "_BlockSum":
+    def begin(self, data: Floats, weight: Floats, compression: Compression) -> _BlockSum:
         """Take a scan's input, and the weight of each voxel of a tile."""
         return _BlockSum(self, data, weight, BlockScores(data.shape[1:], compression))
 

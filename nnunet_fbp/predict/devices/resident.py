@@ -60,7 +60,7 @@ class TorchRunner:
         """Return part of one tile's mean logits."""
         return np.asarray(self.run(torch.from_numpy(tile)[None])[0][0][:, *box].cpu().numpy())
 
-    def begin(self, data: Floats, weight: Floats, compression: Compression) -> "_ResidentSum":
+    def begin(self, data: Floats, weight: Floats, compression: Compression) -> _ResidentSum:
         """Take a scan's input, and the weight of each voxel of a tile."""
         return _ResidentSum(self, data, weight, compression)
 

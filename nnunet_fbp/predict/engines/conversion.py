@@ -45,12 +45,12 @@ class Head:
 class Network:
     """A torch network that is built only if it must be. `key` names its weights and layers for the cache."""
 
-    build: Callable[[], "torch.nn.Module"]
+    build: Callable[[], torch.nn.Module]
     input_shape: tuple[int, ...]  # without the batch
     key: object = None
     as_is: bool = False  # forbids rearranging it
 
-    def parts(self) -> tuple["torch.nn.Module", Head | None]:
+    def parts(self) -> tuple[torch.nn.Module, Head | None]:
         """Build the network. If it has more classes than features, its head is taken off."""
         import torch
 
@@ -64,7 +64,7 @@ class Network:
         return module, Head(torch.column_stack([last.weight.flatten(1), last.bias]).detach().numpy())
 
 
-def _is_nnunets(module: "torch.nn.Module") -> bool:
+def _is_nnunets(module: torch.nn.Module) -> bool:
     """Tell a U-Net that is known to end in its head."""
     return type(module).__module__ == "dynamic_network_architectures.architectures.unet"
 

@@ -95,7 +95,7 @@ def channels(hu: Floats) -> Floats:
 
 @cache
 def _engine() -> Engine:
-    def build() -> "torch.nn.Module":
+    def build() -> torch.nn.Module:
         from safetensors.torch import load_file
 
         from nnunet_fbp.predict.position.network import position_network

@@ -134,5 +134,5 @@ def _in_box(body: Body, box: OrganBox) -> Mask:
     wider_mm = box.corners_mm + [[-_BOX_MARGIN_MM], [_BOX_MARGIN_MM]]
     low, high = np.rint(transformed(to_index, wider_mm)[:, ::-1]).astype(int)
     mask = np.zeros(body.mask.GetSize()[::-1], bool)
-    mask[tuple(map(slice, np.maximum(low, 0), np.maximum(high + 1, 0)))] = True
+    mask[tuple(map(slice, np.maximum(low, 0), np.maximum(high + 1, 0), strict=True))] = True
     return mask

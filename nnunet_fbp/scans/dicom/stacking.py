@@ -75,7 +75,7 @@ def _without_repeats(slices: Sequence[Slice]) -> tuple[list[Slice], list[str]]:
         else:  # The steps of one acquisition overlap.
             kept[-1] = min(kept[-1], item, key=lambda own: (len(own.acquisition), own.acquisition))
     planes = read_planes(twins) if twins else []
-    if not all(map(np.array_equal, planes[::2], planes[1::2])):
+    if not all(map(np.array_equal, planes[::2], planes[1::2], strict=False)):
         raise FBPError("different slices lie at the same position, and no tag tells which belong together.")
     repeats = len(slices) - len(kept)
     return kept, [f"{repeats} of its slices repeat a position, and were left out"] * bool(repeats)
