@@ -22,11 +22,7 @@ from nnunet_fbp.workflows.workspace import Workspace
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = "tutorial recipes measuring evaluating predicting training reference".split()
-SHORTER = {
-    "--minutes 10": "--minutes 0.3",
-    "localizer train": "localizer train --steps 2",
-    "demo out": "demo demo --epochs 1",
-}
+SHORTER = {"--minutes 10": "--minutes 0.3", "localizer train": "localizer train --steps 2"}
 GIVEN = """import pathlib, SimpleITK
 files = [(case / "ct.nii.gz", case / "labels.nii.gz") for case in pathlib.Path("boxed").iterdir()]
 pairs_of_scan_and_labels = [tuple(map(SimpleITK.ReadImage, pair)) for pair in files]
@@ -65,15 +61,10 @@ def main(args: Namespace) -> None:
     print("Running the package in", Path(nnunet_fbp.__file__).parent)
     for page in (*(ROOT / f"docs/{name}.md" for name in PAGES), ROOT / "README.md"):
         for line in "".join(blocks(page, "bash")).splitlines():
-            if (
-                line := line[line.find("nnunet-fbp demo") :]
-                if "venv" in line and "demo" in line
-                else line * ("venv" not in line)
-            ):
+            if "venv" not in line:  # The package is installed already.
                 print(f"{page.name}: {line}", flush=True)
-                workspace.run(
-                    *shlex.split(re.sub("|".join(SHORTER), lambda match: SHORTER[match[0]], line), comments=True)
-                )
+                shortened = re.sub("|".join(SHORTER), lambda match: SHORTER[match[0]], line)
+                workspace.run(*shlex.split(shortened, comments=True))
         if examples := [block for block in blocks(page, "python") if "SLURM" not in block]:
             workspace.run(sys.executable, "-c", GIVEN + "".join(examples))
     print("Every command ran.")
