@@ -28,6 +28,7 @@ _LEAST_OTHER_SIDE = 0.05  # the partner's frequency
 # Of a piece's mean probability. Networks give true organs over 0.9, and nearly all strays less.
 _SURE, _FAIRLY_SURE, _UNSURE = 0.9, 0.8, 0.7
 _ORGAN_SIZED, _WITNESS_SIZED = 0.15, 0.02  # of the typical volume. The first is doubled for a piece that is less sure.
+_FRAGMENT_SIZED = 0.05  # A network that meets an organ in a strange place finds it in pieces, under either side's name.
 _LEAST_CONFIRMING = 0.6  # of the organs
 _ROUND, _COMPACT = 0.75, 0.35  # an accessory spleen's roundness, and the least of a solid organ
 _SPECK_ML = 0.25  # a ball of 8 mm, which is under the size of the accessory organs that are reported
@@ -175,13 +176,14 @@ class Reviewer:
         return [piece for piece in crossed if not may_have_crossed(piece)]
 
     def _is_organ_like(self, piece: Component) -> bool:
-        """Tell whether a piece could be the whole organ, as a graft is."""
-        if (size := self._size(piece)) < _ORGAN_SIZED:
+        """Tell whether a piece could be the whole organ, as a graft is, or a fragment of one that is missing."""
+        if (size := self._size(piece)) >= _FRAGMENT_SIZED and self._is_one_missing(self._organs[piece.value]):
+            return True
+        if size < _ORGAN_SIZED:
             return False
         confidence = self._confidence(piece)
         is_solid = size >= 2 * _ORGAN_SIZED and confidence >= _FAIRLY_SURE
-        is_compact = is_solid and piece.roundness(self._affine) >= _COMPACT
-        return confidence >= _SURE or is_compact or self._is_one_missing(self._organs[piece.value])
+        return confidence >= _SURE or (is_solid and piece.roundness(self._affine) >= _COMPACT)
 
     def _is_one_missing(self, organ: Organ) -> bool:
         """Tell whether one of two partners is whole and in its place, while the other's place is nearly empty."""

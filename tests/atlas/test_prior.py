@@ -127,6 +127,18 @@ def test_a_graft_that_the_network_doubts_is_a_stray(prior):
     assert np.count_nonzero(values) == expected
 
 
+def test_fragments_of_a_kidney_that_is_missing_from_its_place_are_kept(prior):
+    values = array(TRUTH)
+    tenth = np.count_nonzero(values == LEFT) // 10
+    values[values == LEFT] = 0
+    for value, columns in ((LEFT, slice(40, 44)), (RIGHT, slice(44, 48))):
+        values[2:10, 40 : 40 + tenth // 32 + 1, columns] = value
+    expected, review = values.copy(), Review()
+    prior.review_array(values, affine_of(TRUTH), review, lambda piece: 0.6 if piece.box[0].stop <= 10 else 1)
+    assert np.array_equal(values, expected)
+    assert len(review.flags) == 2
+
+
 def test_a_skipped_prior_changes_nothing(atlas):
     prior, values = Prior.of(SCAN[:, :, :3], [atlas]), np.ones((3, 96, 96), np.uint8)
     assert prior.skip_reason
