@@ -1,4 +1,6 @@
-"""Self-train the starter, pack it, and score it on unseen patients.
+"""Self-train a new starter, pack it, and score any starter on unseen patients.
+
+The shipped weights are not from this recipe, which has not been run to its end. Their card names theirs.
 
 `pairs/ge`, `hcc009`, three limbs and a fifth of the torso patients are never trained on, and no choice was made by
 them. Choices are made on `example` and another fifth, which only the final run trains on. It takes a GPU.
@@ -33,13 +35,14 @@ from common import (
     volumes_ml,
 )
 from scipy import ndimage
-from self_labels import LUNGS, ensemble_labels, on_edges, with_vessels
+from self_labels import LUNGS, carried, ensemble_labels, on_edges, with_vessels
 from training import prepared, trained, weights_of
 
 from nnunet_fbp import Predictor, profile
 from nnunet_fbp._support.files import read_json, write_json
 from nnunet_fbp._support.threads import thread_map
 from nnunet_fbp.evaluation.metrics import dice
+from nnunet_fbp.evaluation.pictures import draw_labels
 from nnunet_fbp.model.checkpoint import read_checkpoint
 from nnunet_fbp.model.folder import ATLAS_KEY, CHECKPOINT, STARTER
 from nnunet_fbp.scans.grid import Grid
@@ -139,7 +142,16 @@ def second_labels(args: Namespace) -> None:
 
 
 def mend(args: Namespace) -> None:
-    pass
+    """A visit's earlier phases take the labels of its last one, in which contrast agent shows the organs."""
+    paths, folder = seen(args.data / "cohort"), args.work / "labels"
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in paths:
+        last = max(other for other in paths if other.name.split("_")[0] == path.name.split("_")[0])
+        scan, source = sitk.ReadImage(path), sitk.ReadImage(last)
+        labels = mended(last.name, source, sitk.ReadImage(args.work / "second_labels" / last.name))
+        labels = on_edges(scan, labels if last == path else carried(labels, source, scan))
+        sitk.WriteImage(labels, folder / path.name)
+        draw_labels(scan, {"mended": labels}, LABELS, args.work / f"mended_{path.name[:-7]}.png")
 
 
 def train(args: Namespace) -> None:

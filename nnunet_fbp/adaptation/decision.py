@@ -139,7 +139,8 @@ class Target:
         if self.reference and self.reference.thickness_mm and "thickness" not in self.matched:
             (least, most), own = self.reference.thickness_mm, measurement.spacing_mm
             if not least / THICKNESS_SLACK <= own <= most * THICKNESS_SLACK:
-                flags += (f"its {own:.3g} mm slices are outside the reference's {least:.3g} to {most:.3g} mm",)
+                theirs = " to ".join(dict.fromkeys([f"{least:.3g}", f"{most:.3g}"]))
+                flags += (f"its {own:.3g} mm slices are outside the reference's {theirs} mm",)
         return Adaptation(measurement, fit, flags, matching_steps(measurement, self.matched))
 
     def _fit_kernel(self, measurement: Measurement, cohort: Profile | None) -> Fit | NoFit:
