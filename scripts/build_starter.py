@@ -142,11 +142,11 @@ def second_labels(args: Namespace) -> None:
 
 
 def mend(args: Namespace) -> None:
-    """A visit's earlier phases take the labels of its last one, in which contrast agent shows the organs."""
+    """A visit's plain scan and earlier phases take the labels of its last one."""
     paths, folder = seen(args.data / "cohort"), args.work / "labels"
     folder.mkdir(parents=True, exist_ok=True)
     for path in paths:
-        last = max(other for other in paths if other.name.split("_")[0] == path.name.split("_")[0])
+        last = max(path.parent.glob(f"{path.name.split('_')[0]}_phase*"), default=path)
         scan, source = sitk.ReadImage(path), sitk.ReadImage(last)
         labels = mended(last.name, source, sitk.ReadImage(args.work / "second_labels" / last.name))
         labels = on_edges(scan, labels if last == path else carried(labels, source, scan))
