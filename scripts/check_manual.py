@@ -44,7 +44,9 @@ def set_up(args: Namespace, workspace: Workspace) -> None:
     for name, kind in (("sharp", "sharp"), ("soft", "soft"), ("scan", "sharp"), ("training_scans/a_0000", "soft")):
         write_volume(sitk.ReadImage(args.data / f"pairs/ge/{kind}.nii.gz")[:, :, 10:26], here / f"{name}.nii.gz")
     options = {"epochs": 1, "steps_per_epoch": 2, "spacing_mm": 8, "patch_size": 32, "features": 4}
-    workspace.write_dataset(DATASET, {case.name: labelled(case / "ct.nii.gz") for case in torsos}, LABELS, options)
+    cases = {case.name: labelled(case / "ct.nii.gz") for case in torsos}
+    cases["with_a_kernel"] = labelled(args.data / "pairs/siemens/soft.nii.gz")
+    workspace.write_dataset(DATASET, cases, LABELS, options)
     workspace.run("nnunet-fbp", "export", "-m", "starter", "-o", "my_model")
     workspace.run("nnunet-fbp", "predict", "-i", "scans", "-o", "labels", "-m", "starter", "--no-prior")
     for number in range(len(TASKS)):
@@ -59,7 +61,7 @@ def main(args: Namespace) -> None:
     os.environ.update(totalsegmentator_home(workspace.folder, workspace.folder / "weights"))
     set_up(args, workspace)
     print("Running the package in", Path(nnunet_fbp.__file__).parent)
-    for page in (*(ROOT / f"docs/{name}.md" for name in PAGES), ROOT / "README.md"):
+    for page in (*(ROOT / f"docs/{name}.md" for name in args.pages), ROOT / "README.md"):
         for line in "".join(blocks(page, "bash")).splitlines():
             if "venv" not in line:  # The package is installed already.
                 print(f"{page.name}: {line}", flush=True)
@@ -71,4 +73,6 @@ def main(args: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    main(parser(__doc__).parse_args())
+    arguments = parser(__doc__)
+    arguments.add_argument("--pages", nargs="+", choices=PAGES, default=PAGES)
+    main(arguments.parse_args())

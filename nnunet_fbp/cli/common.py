@@ -81,7 +81,7 @@ def run(parser: ArgumentParser, arguments: Sequence[str] | None) -> int:
     if isinstance(sys.stdout, TextIOWrapper):  # A console may lack σ, and a file's name may be no text at all.
         sys.stdout.reconfigure(errors="backslashreplace")
     args = parser.parse_args(arguments)
-    atexit.register(gc.freeze)  # Collecting the libraries' objects on the way out is a tenth of a small run.
+    atexit.register(_skip_last_collection)
     for package in ("nnunet_fbp", "localizer"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [logging.StreamHandler()], False
@@ -105,6 +105,12 @@ def run(parser: ArgumentParser, arguments: Sequence[str] | None) -> int:
         print(f"{parser.prog}: error: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _skip_last_collection() -> None:
+    """Collecting the libraries' objects is a tenth of a small run. Those of torch's compiler would be called leaks."""
+    if "torch" not in sys.modules:
+        gc.freeze()
 
 
 def add_command(commands: _SubParsersAction[ArgumentParser], name: str, command: Command) -> ArgumentParser:

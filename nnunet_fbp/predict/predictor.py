@@ -87,7 +87,7 @@ class Predictor:
             if options.reference is not None:
                 log.warning("Without --adapt, the reference gives only the model's orientation.")
             return None
-        if self.reference is None and not has_filter:
+        if options.reference is None and not has_filter and not (self.reference and self.reference.groups):
             raise FBPError(
                 "This model does not record its kernel. Give --reference: its training scans, their profile, or soft."
             )
