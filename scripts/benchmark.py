@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import SimpleITK as sitk
+from build_peers import NAMES, TOTAL
 from common import (
     DATASET,
     LABELS,
@@ -22,7 +23,6 @@ from common import (
     benchmark_torso,
     labelled,
     model_path,
-    organ_dice,
     parser,
     run_parts,
     table,
@@ -33,6 +33,7 @@ from atlas import Prior
 from localizer import Localizer
 from nnunet_fbp._support.files import write_json
 from nnunet_fbp._support.threads import cpu_count
+from nnunet_fbp.evaluation.metrics import dice
 from nnunet_fbp.model.folder import Model
 from nnunet_fbp.predict.locating import compiled
 from nnunet_fbp.scans.volumes import write_volume
@@ -44,6 +45,7 @@ REAL = {"example": "example/ct", "abdomen": "abdomen/ct"} | {name: f"pairs/{name
 THICK = ["abdomen", *PAIRS]
 PLANNERS = {"stock": ("-overwrite_target_spacing", 1.5, 1.5, 1.5), "nnunet-fbp": ("-pl", "FBPPlanner")}
 FOLDER = 20
+AS_TOTAL = {LABELS[ours]: TOTAL["labels"][theirs] for ours, theirs in NAMES.items()}
 
 
 def entry_point(module: str, function: str) -> list[str]:
@@ -91,6 +93,12 @@ def agreement(found: sitk.Image, other: sitk.Image) -> tuple[float, float]:
     return (float(dices.mean()), float(dices.min())) if len(dices) else (np.nan, np.nan)
 
 
+def mean_dice(found: sitk.Image, truth: sitk.Image) -> float:
+    """Return the mean Dice of the labels that the truth has."""
+    a, b = (sitk.GetArrayViewFromImage(image) for image in (found, truth))
+    return float(np.mean([dice(a == value, b == value) for value in np.unique(b[b > 0])]))
+
+
 @cache
 def case_of(data: Path, name: str) -> Labelled:
     return benchmark_torso(data) if name == "torso" else labelled(data / f"{REAL.get(name, REAL['example'])}.nii.gz")
@@ -116,7 +124,7 @@ def side_by_side(
         (seconds, peak), found = np.median(runs, 0), sitk.ReadImage(output / "case0.nii.gz")
         if not rows:
             first_s, first = seconds, found
-        dices = [np.nanmean(organ_dice(found, truth)) if truth else np.nan, *agreement(found, first)]
+        dices = [mean_dice(found, truth) if truth else np.nan, *agreement(found, first)]
         rows.append([way, len(runs), f"{seconds:.1f}", f"{first_s / seconds:.1f}x", f"{peak:.2f}", *dices])
         print(rows[-1], file=sys.stderr, flush=True)
     table([title, "Runs", "Seconds", "Speed", "Peak GB", "Dice with labels", "With the first", "Lowest"], rows)
@@ -162,7 +170,10 @@ def totalsegmentator(args: Namespace) -> None:
         )
         ways = {"TotalSegmentator": peer, "nnunet-fbp --exact": [*own, "--exact"], "nnunet-fbp": own}
         home = totalsegmentator_home(args.work, args.work / "models" / args.weights)
-        side_by_side(args, f"{model} on {name}", {way: ways[way] for way in ways if way not in args.skip}, None, **home)
+        truth = sitk.ChangeLabel(case_of(args.data, name)[1], AS_TOTAL) if args.weights == "borrowed" else None
+        side_by_side(
+            args, f"{model} on {name}", {way: ways[way] for way in ways if way not in args.skip}, truth, **home
+        )
 
 
 def scaling(args: Namespace) -> None:

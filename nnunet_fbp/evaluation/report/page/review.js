@@ -131,7 +131,7 @@ function showScan() {
   byId("notes").replaceChildren(...result.notes.map(note => element("li", {}, note)));
   byId("result").hidden = !viewer;
   if (!viewer) return;
-  const rows = Object.entries(result.organs).map(([organ, row]) => ({ ...row, organ })), columns = columnsOf(rows).filter(([key]) => key !== "laa950_percent");
+  const rows = Object.entries(result.organs).map(([organ, row]) => ({ ...row, organ })), columns = columnsOf(rows).filter(([key]) => key !== "laa950_percent" && !(index.truth && key === "sd_hu"));
   byId("organs").replaceChildren(
     element("tr", {}, ...[["", "Organ"], ...columns].map(([, title]) => element("th", {}, title))),
     ...rows.map(row =>
