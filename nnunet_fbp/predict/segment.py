@@ -36,9 +36,13 @@ def segment(
     compression = Compression(network.configuration.labels, settings.full_precision)
     wanted, limit = {v for values in organs.values() for v in values}, crop.limit(grid) if crop else None
 
+    everywhere = TileGrid.around(whole(shape), *tiling)
+
     def window_around(region: Region | None) -> SlidingWindow:
         extent = region.extent() if region and not settings.stock_tiles else None
         tiles = TileGrid.around(extent or whole(shape), *tiling)
+        # Where the crop saves nothing, growing out of it would cost more than the whole scan.
+        tiles = tiles if len(tiles.tiles(region)) < len(everywhere) else everywhere
         return SlidingWindow(data, runner, tiles, compression, settings.show_progress)
 
     first = crop.first(grid) if crop else None
@@ -57,6 +61,5 @@ def segment(
                 if len(anew.missing(interior)) < len(window.missing(interior)):
                     window, discarded = anew, len(window.done)
                 window.cover(interior, wanted, limit)
-    everywhere = len(TileGrid.around(whole(shape), *tiling))
-    tiles = Counter(computed=len(window.done) + discarded, by_growth=window.grown, without_crop=everywhere)
+    tiles = Counter(computed=len(window.done) + discarded, by_growth=window.grown, without_crop=len(everywhere))
     return Segmentation(window.scores, window.votes, searched, tiles, runner.name)
