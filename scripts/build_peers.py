@@ -2,7 +2,7 @@
 
 released: the starter of the last release. study: a U-Net at the paper's scale, 1.5 mm and 64³. Both are in git.
 stock: nnU-Net's usual network, with 128³ patches at 1.5 mm. It has not seen `example`, `pairs/ge`, or three patients
-of the cohort. Run build_starter.py's `mend` first.
+of the cohort. Run build_starter.py's `first_labels` first.
 stand_ins: TotalSegmentator's folders, with narrow networks that learnt its classes from `example` alone. With
 --minutes 0 their weights are random, which needs no GPU.
 borrowed: its folders with the study model as each part and the starter as the coarse one. They know 8 classes.
@@ -55,7 +55,7 @@ def from_history(args: Namespace) -> None:
 def stock(args: Namespace) -> None:
     plans, torsos = stock_plans(1.5, (128,) * 3, WIDE, (-1000, 300)), torso_folds(args.data)[2]
     base = save_model(args.work / "stock/untrained", plans, LABELS)
-    given = args.data, torsos, FINE[:-1], args.work / "labels", 1.5
+    given = args.data, torsos, FINE[:-1], args.work / "first_labels", 1.5
     workspace = prepared(args.work / "stock", lambda: training_cases(*given), {"base_model": str(base)})
     schedule = {"epochs": 20, "minutes": args.minutes, "learning_rate": 4e-3}
     model = trained(workspace, "Stock", schedule, copies=lambda case: copies(case) * (case not in UNSEEN_BY_STOCK))

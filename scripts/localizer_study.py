@@ -4,16 +4,22 @@ import json
 import shutil
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
-from common import full_resolution, parser, run_parts, table, torso_folds
+from build_starter import FINE, seen, sound_labels
+from common import LABELS, full_resolution, labelled, parser, run_parts, table, torso_folds, volumes_ml
 
-from localizer import Localizer, OrganBox
-from localizer.boxes import read_boxes
+from localizer import Design, Localizer, OrganBox
+from localizer.boxes import boxes_of_labels, read_boxes
 from localizer.model import SHIPPED
+from localizer.training import Example, Recipe, mean_iou
+from localizer.training import train as train_localizer
+from nnunet_fbp._support.files import write_bytes
 from nnunet_fbp.evaluation.pictures import draw_boxes
+from nnunet_fbp.predict.devices.choosing import find_device
 from nnunet_fbp.workflows.workspace import Workspace
 
 ABLATION_STEPS = 300
@@ -29,6 +35,8 @@ ABLATIONS = {
     "branches trained apart": ({"shared": False}, "strong"),
     "the paper's branches": ({"collapse": "convolution"}, "strong"),
 }
+CANDIDATES = "default", "AlexNet", "the paper's augmentation"
+WHOLE_LUNG_ML = 1000
 COLUMNS = ["IoU", "Wall (mm)", "Centroid (mm)", "Misses", "False boxes"]
 
 Locate = Callable[[sitk.Image], dict[str, OrganBox]]
@@ -59,6 +67,14 @@ def scores(data: Path, locate: Locate) -> dict[str, list[float]]:
     return result | {"all": [*np.nanmean(columns[:, :3], 0), *columns[:, 3:].sum(0).astype(int)]}
 
 
+def scaled(locate: Locate, factor: float, scan: sitk.Image) -> dict[str, OrganBox]:
+    """Return the boxes that are found in a smaller copy of a scan, at the scan's own size."""
+    small = sitk.Image(scan)
+    small.SetSpacing([factor * mm for mm in scan.GetSpacing()])
+    small.SetOrigin([factor * mm for mm in scan.GetOrigin()])
+    return {name: OrganBox.around(box.corners_mm / factor) for name, box in locate(small).items()}
+
+
 def mean_boxes(data: Path) -> Locate:
     """Return the baseline: each organ's mean box as a share of the scan, if most scans have one."""
 
@@ -77,10 +93,42 @@ def mean_boxes(data: Path) -> Locate:
     }
 
 
+def annotation(labels: sitk.Image, organs: set[str]) -> dict[str, OrganBox | None]:
+    """Return the boxes of a label map. The others are unknown, and so are lungs of which only a part is in view."""
+    boxes, ml = (
+        boxes_of_labels(labels, {name: (v,) for name, v in LABELS.items()}),
+        dict(zip(LABELS, volumes_ml(labels), strict=True)),
+    )
+    return {
+        name: boxes[name] if ml.get(name, 0) > (WHOLE_LUNG_ML if "lung" in name else 50) else None for name in organs
+    }
+
+
+def candidate(args: Namespace, name: str) -> None:
+    """Train on the torsos, the cohort's first labels and the limbs. Half a fold of torsos is left to choose by."""
+    (design, augmentation), folds = ABLATIONS[name], torso_folds(args.data)
+    design, unseen = Design(**design), folds[1][:6]
+    boxed = {
+        case: (sitk.ReadImage(case / "ct.nii.gz"), read_boxes(case / "boxes.json")) for f in folds[1:] for case in f
+    }
+    cases, organs = [boxed[case] for case in boxed if case not in unseen], set(Localizer.load().organs)
+    for path in sound_labels(args.work / "first_labels"):
+        cases.append((sitk.ReadImage(args.data / "cohort" / path.name), annotation(sitk.ReadImage(path), organs)))
+    for scan, labels in (labelled(args.data / f"{stem}.nii.gz") for stem in FINE):
+        cases.append((scan, annotation(labels, organs)))
+    cases += [(sitk.ReadImage(path), {}) for path in seen(args.data / "limbs")]
+    device, recipe = find_device(None), Recipe(steps=args.steps, batch_size=8, augmentation=augmentation)
+    how = {"device": device, "bf16": device != "cpu", "loaders": args.loaders}
+    localizer = train_localizer([Example.of(*case, design) for case in cases], design, recipe, **how)
+    iou = mean_iou(localizer, [Example.of(*boxed[case], design) for case in unseen])
+    print(f"| {name} | {iou:.3f} |", flush=True)
+    write_bytes(localizer.to_bytes(), args.work / f"localizer/candidate_{iou:.3f}.safetensors")
+
+
 def train(args: Namespace) -> None:
-    data, work = args.data, args.work / "localizer"
-    SHIPPED.parent.mkdir(exist_ok=True)
-    shutil.copyfile(trained(data, work, "shipped"), SHIPPED)
+    for name in CANDIDATES:
+        candidate(args, name)
+    shutil.copyfile(max(args.work.glob("localizer/candidate_*")), SHIPPED)
 
 
 def score(args: Namespace) -> None:
@@ -88,6 +136,12 @@ def score(args: Namespace) -> None:
     localizer = Localizer.load()
     rows = scores(data, localizer.locate) | {"mean box, all": scores(data, mean_boxes(data))["all"]}
     table(["Organ", *COLUMNS], [[name, *row] for name, row in rows.items()])
+    for path in sorted(set(args.data.glob("limbs/*.nii.gz")) - set(seen(args.data / "limbs"))):
+        print(f"{path.name}: {len(localizer.locate(sitk.ReadImage(path)))} boxes")
+    table(
+        ["Body scaled to", *COLUMNS],
+        [[k, *scores(data, partial(scaled, localizer.locate, k))["all"]] for k in (0.75, 0.5)],
+    )
     for name, (path, _) in full_resolution(data).items():
         boxes = localizer.locate(scan := sitk.ReadImage(path))
         draw_boxes(scan, boxes, work / f"{name}.png")
@@ -104,4 +158,7 @@ def ablations(args: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(parser(__doc__), train, score, ablations)
+    arguments = parser(__doc__)
+    arguments.add_argument("--steps", type=int, default=5000, help="of each candidate")
+    arguments.add_argument("--loaders", type=int, default=2)
+    run_parts(arguments, train, score, ablations)

@@ -42,7 +42,6 @@ def trained(
     *,
     batch_size: int = 2,
     copies: Callable[[str], int] = lambda case: 1,
-    start: Path | None = None,
     atlas: bool = False,
 ) -> Path:
     """Return the folder of a run on every case, each of which is drawn as often as it has `copies`."""
@@ -62,9 +61,7 @@ def trained(
         if not atlas:
             trainer._atlas = lambda base: None
         torch.backends.cudnn.benchmark = True
-        maybe_load_checkpoint(
-            trainer, resume, False, None if resume or not start else str(start / "fold_0" / CHECKPOINT)
-        )
+        maybe_load_checkpoint(trainer, resume, False)
         trainer.run_training()
     return model
 

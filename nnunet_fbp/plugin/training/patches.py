@@ -1,5 +1,6 @@
 """Drawing whole batches of turned and stretched patches on the training device, with no loader processes."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -38,19 +39,22 @@ class Pool:
 
     @classmethod
     def of(cls, dataset: Any, device: torch.device, most_voxels: int) -> Self:
-        """Load as many of a dataset's cases as fit, in random order, and at least one."""
+        """Load as many of a dataset's cases as fit, in random order, and at least one.
+
+        A case that a split lists several times is held once, and drawn that much more often.
+        """
         data: list[Tensor] = []
-        labels, shapes, locations = [], [], []
-        for name in np.random.permutation(dataset.identifiers):
+        labels, cases, start, counts = [], [], 0, Counter(dataset.identifiers)
+        for name in np.random.permutation(list(counts)):
             image, truth, *_ = dataset.load_case(name)
             if data and sum(own.numel() for own in data) + np.prod(image.shape) > most_voxels:
                 break
             data.append(torch.from_numpy(image[:]).flatten(1).to(device, torch.float16))
             labels.append(torch.from_numpy(truth := truth[:]).flatten().to(device, torch.int16))
-            shapes.append(image.shape[1:])
-            locations.append(_locations(truth[0]))
-        starts = np.cumsum([0, *map(len, labels)])[:-1]
-        return cls(torch.cat(data, 1), torch.cat(labels), starts, np.array(shapes), locations)
+            cases += [(start, image.shape[1:], _locations(truth[0]))] * counts[name]
+            start += truth.size
+        starts, shapes, locations = zip(*cases, strict=True)
+        return cls(torch.cat(data, 1), torch.cat(labels), np.array(starts), np.array(shapes), list(locations))
 
     def draw(self, count: int, configuration: Configuration, organ_share: float) -> tuple[Tensor, Tensor]:
         """Return patches as (batch, channel, z, y, x), and their labels as (batch, z, y, x)."""
