@@ -3,6 +3,7 @@
 released: the starter of the last release. study: a U-Net at the paper's scale, 1.5 mm and 64³. Both are in git.
 stock: nnU-Net's usual network, with 128³ patches at 1.5 mm. It has not seen `example`, `pairs/ge`, or three patients
 of the cohort. Run build_starter.py's `first_labels` first.
+instance_norm: the released starter, trained on with nnU-Net's instance norm. Its tiles span 192 mm, as that network's do.
 stand_ins: TotalSegmentator's folders, with narrow networks that learnt its classes from `example` alone. With
 --minutes 0 their weights are random, which needs no GPU.
 borrowed: its folders with the study model as each part and the starter as the coarse one. They know 8 classes.
@@ -16,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 import torch
-from build_starter import FINE, copies, training_cases
+from build_starter import FINE, copies, training_cases, went_on
 from common import LABELS, model_path, parser, run_parts, torso_folds
 from training import Weights, prepared, random_weights, save_model, stock_plans, trained, weights_of
 
@@ -60,6 +61,22 @@ def stock(args: Namespace) -> None:
     schedule = {"epochs": 20, "minutes": args.minutes, "learning_rate": 4e-3}
     model = trained(workspace, "Stock", schedule, copies=lambda case: copies(case) * (case not in UNSEEN_BY_STOCK))
     save_model(args.work / "models/stock", plans, LABELS, weights_of(model))
+
+
+def instance_norm(args: Namespace) -> None:
+    released = Model.open(model_path(args, "released"))
+    plans = {key: value for key, value in released.plans.items() if key != "fbp"}
+    configuration = plans["configurations"]["3d_fullres"]
+    configuration["preprocessor_name"] = "DefaultPreprocessor"
+    configuration["architecture"]["arch_kwargs"] |= {
+        "norm_op": "torch.nn.modules.instancenorm.InstanceNorm3d",
+        "norm_op_kwargs": {"eps": 1e-5, "affine": True},
+    }
+    weights = weights_of(released.folder)
+    weights = {key: weights[key] for key in random_weights(plans, len(LABELS) + 1)}
+    base = save_model(args.work / "instance_norm/start", plans, LABELS, weights)
+    model = went_on(args, "instance_norm", base, "first_labels", batch_size=2)
+    save_model(args.work / "models/instance_norm", plans, LABELS, weights_of(model))
 
 
 def classes_of(number: int) -> dict[str, int]:
@@ -134,4 +151,4 @@ def embed(narrow: torch.Tensor, wide: torch.Tensor, *, is_join: bool, key: str) 
 if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("--minutes", type=float, default=3, help="of each run")
-    run_parts(arguments, from_history, stock, stand_ins, borrowed, real_size)
+    run_parts(arguments, from_history, stock, instance_norm, stand_ins, borrowed, real_size)

@@ -131,12 +131,12 @@ def mended(name: str, scan: sitk.Image, labels: sitk.Image) -> sitk.Image:
     return Grid.of(labels).image(array)
 
 
-def went_on(args: Namespace, name: str, base: Path, labels: str) -> Path:
+def went_on(args: Namespace, name: str, base: Path, labels: str, batch_size: int = 8) -> Path:
     """Return a model that started from another, and learnt from all scans but those held out."""
     given = args.data, [case for fold in torso_folds(args.data)[1:] for case in fold], FINE, args.work / labels, 3
     workspace = prepared(args.work / name, lambda: training_cases(*given), {"base_model": str(base.resolve())})
     schedule = {"epochs": 30, "minutes": args.minutes, "learning_rate": 3e-3}
-    return trained(workspace, "FBPPlans", schedule, batch_size=8, copies=copies)
+    return trained(workspace, "FBPPlans", schedule, batch_size=batch_size, copies=copies)
 
 
 def teacher(args: Namespace) -> Path:

@@ -1,4 +1,4 @@
-"""What fewer tiles cost a stock 128³ network, on patients that it was not trained on. It takes a GPU or hours."""
+"""What fewer tiles cost a network that normalises each tile, on patients that it was not trained on."""
 
 from collections import defaultdict
 
@@ -17,9 +17,9 @@ WAYS = {
 
 
 def main(args) -> None:
-    predictors = {way: Predictor(model_path(args, "stock"), **options) for way, options in WAYS.items()}
+    predictors = {way: Predictor(model_path(args, args.model), **options) for way, options in WAYS.items()}
     groups = {
-        "fine": [args.data / "example/ct.nii.gz", args.data / "pairs/ge/soft.nii.gz"],
+        "fine": [args.data / f"pairs/ge/{kind}.nii.gz" for kind in ("sharp", "soft")],
         "torsos": [case / "ct.nii.gz" for case in torso_folds(args.data)[0]],
     }
     for group, paths in groups.items():
@@ -40,4 +40,6 @@ def main(args) -> None:
 
 
 if __name__ == "__main__":
-    main(parser(__doc__).parse_args())
+    arguments = parser(__doc__)
+    arguments.add_argument("--model", choices=("instance_norm", "stock"), default="instance_norm")
+    main(arguments.parse_args())
