@@ -1,11 +1,12 @@
 """Make the models that the benchmarks and the studies run on. Those that are trained take a GPU.
 
+With --minutes 0, `stock` and `stand_ins` get random weights, which serve for timing.
+
 released: the starter of the last release. study: a U-Net at the paper's scale, 1.5 mm and 64³. Both are in git.
 stock: nnU-Net's usual network, with 128³ patches at 1.5 mm. It has not seen `example`, `pairs/ge`, or three patients
 of the cohort. Run build_starter.py's `first_labels` first.
-instance_norm: the released starter, trained on with nnU-Net's instance norm. Its tiles span 192 mm, as that network's do.
-stand_ins: TotalSegmentator's folders, with narrow networks that learnt its classes from `example` alone. With
---minutes 0 their weights are random, which needs no GPU.
+instance_norm: the released starter, trained on with nnU-Net's instance norm. Its tiles span 192 mm, as stock's do.
+stand_ins: TotalSegmentator's folders, with narrow networks that learnt its classes from `example` alone.
 borrowed: its folders with the study model as each part and the starter as the coarse one. They know 8 classes.
 real_size: the stand-ins within networks as wide as its own, which give the same output and take as long as its own.
 """
@@ -55,6 +56,9 @@ def from_history(args: Namespace) -> None:
 
 def stock(args: Namespace) -> None:
     plans, torsos = stock_plans(1.5, (128,) * 3, WIDE, (-1000, 300)), torso_folds(args.data)[2]
+    if not args.minutes:
+        save_model(args.work / "models/stock", plans, LABELS, random_weights(plans, len(LABELS) + 1, GAIN))
+        return
     base = save_model(args.work / "stock/untrained", plans, LABELS)
     given = args.data, torsos, FINE[:-1], args.work / "first_labels", 1.5
     workspace = prepared(args.work / "stock", lambda: training_cases(*given), {"base_model": str(base)})

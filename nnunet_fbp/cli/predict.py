@@ -69,7 +69,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "-step_size",
         type=float,
-        help="between tiles, as a share of their size (default: 0.75; nnU-Net's 0.5 for its own networks)",
+        help="between tiles, as a share of their size (default: 0.75; 0.5 for stock models of lesions and the like)",
     )
     add("-device", choices=("cpu", "cuda", "mps"), help="default: a CUDA GPU if there is one")
 

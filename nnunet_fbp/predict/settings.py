@@ -10,6 +10,7 @@ from nnunet_fbp.adaptation.measuring import Reference
 from nnunet_fbp.adaptation.steps import Match
 from nnunet_fbp.model.configuration import Configuration
 from nnunet_fbp.model.labels import Organs
+from nnunet_fbp.predict.anatomy import is_whole_organ
 
 STOCK_STEP, FAST_STEP = 0.5, 0.75  # between tiles, as a share of their size
 
@@ -75,7 +76,7 @@ class Options:
             raise FBPError("--exact uses no prior and no crop, so it takes neither --atlas nor --localizer.")
         # A network that normalises each tile gives nnU-Net's labels only on nnU-Net's tiles.
         needs_stock_tiles = self.exact or configuration.normalises_tiles
-        step_size = self.step_size or own_step or (STOCK_STEP if needs_stock_tiles else FAST_STEP)
+        step_size = self.step_size or own_step or self._default_step(configuration)
         return Settings(
             organs={name: values for name, values in organs.items() if name in (self.organs or organs)},
             prior=self.prior and not self.exact,
@@ -89,3 +90,10 @@ class Options:
             save_probabilities=self.save_probabilities,
             show_progress=self.show_progress,
         )
+
+    def _default_step(self, configuration: Configuration) -> float:
+        """Depart from nnU-Net's step only where that is measured to be as accurate."""
+        if self.exact or not configuration.normalises_tiles:
+            return STOCK_STEP if self.exact else FAST_STEP
+        is_measured = len(configuration.patch_size) == 3 and all(map(is_whole_organ, configuration.labels.organs))
+        return FAST_STEP if is_measured else STOCK_STEP

@@ -152,3 +152,9 @@ def test_a_variant_is_found_and_marked_when_only_its_organ_is_asked_for(model, a
     labels, record = run(model, wanted, boxes=BOXES, atlases=[atlas], organs=(organ,))
     assert np.array_equal(labels > 0, wanted == LABELS[organ])
     assert any(reason.startswith(organ) for reason in record["reasons"])
+
+
+def test_a_crop_that_saves_nothing_does_not_grow_beyond_the_whole_scans_tiles(tmp_path):
+    model = stock_model(tmp_path, patch=(48, 40, 48), spacing=(6.0, 6.0, 6.0))  # It labels everything.
+    tiles = Predictor(model, step_size=0.8).run(SCAN).record["tiles"]
+    assert tiles["computed"] <= tiles["without_crop"]
