@@ -50,7 +50,8 @@ def segment(
     with model.turn:
         runner = network.open()
         window, discarded = window_around(first), 0
-        window.cover(first, wanted, limit)
+        # Tiles that were laid around the whole body reach beyond its skin, so a label there needs no more of them.
+        window.cover(first, wanted, limit if settings.stock_tiles or (crop and crop.regions) else first)
         if crop and crop.regions:
             found = {name: sum(window.voxels[v] for v in values) for name, values in organs.items()}
             missed = {name for name, region in crop.regions.items() if found[name] * grid.voxel_ml < region.least_ml}
