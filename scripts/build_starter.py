@@ -1,4 +1,6 @@
-"""Self-train the starter, pack it, and score it on unseen patients.
+"""Self-train a new starter, pack it, and score any starter on unseen patients.
+
+The shipped weights are not from this recipe, which has not been run at full length. Their card names theirs.
 
 `pairs/ge`, `hcc009`, three limbs and a fifth of the torso patients are never trained on, and no choice was made by
 them. Training takes a GPU. Run build_peers.py's `from_history` first, and look at the pictures of each set of labels.

@@ -1,4 +1,4 @@
-"""Train the shipped localizer and the paper's ablations, and score them on patients left out."""
+"""Train a new localizer and the paper's ablations, and score them on patients left out."""
 
 import json
 import shutil
