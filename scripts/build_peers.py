@@ -79,7 +79,7 @@ def instance_norm(args: Namespace) -> None:
     weights = weights_of(released.folder)
     weights = {key: weights[key] for key in random_weights(plans, len(LABELS) + 1)}
     base = save_model(args.work / "instance_norm/start", plans, LABELS, weights)
-    model = went_on(args, "instance_norm", base, "first_labels", batch_size=2)
+    model = went_on(args, "instance_norm", base, "first_labels")
     save_model(args.work / "models/instance_norm", plans, LABELS, weights_of(model))
 
 

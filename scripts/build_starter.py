@@ -44,6 +44,7 @@ from nnunet_fbp.evaluation.metrics import dice
 from nnunet_fbp.evaluation.pictures import draw_labels
 from nnunet_fbp.model.checkpoint import read_checkpoint
 from nnunet_fbp.model.folder import CHECKPOINT, STARTER
+from nnunet_fbp.predict.devices.choosing import find_device
 from nnunet_fbp.scans.grid import Grid
 from nnunet_fbp.simulation.sites import Labelled
 from nnunet_fbp.workflows.workspace import Workspace
@@ -133,12 +134,12 @@ def mended(name: str, scan: sitk.Image, labels: sitk.Image) -> sitk.Image:
     return Grid.of(labels).image(array)
 
 
-def went_on(args: Namespace, name: str, base: Path, labels: str, batch_size: int = 8) -> Path:
+def went_on(args: Namespace, name: str, base: Path, labels: str) -> Path:
     """Return a model that started from another, and learnt from all scans but those held out."""
     given = args.data, [case for fold in torso_folds(args.data)[1:] for case in fold], FINE, args.work / labels, 3
     workspace = prepared(args.work / name, lambda: training_cases(*given), {"base_model": str(base.resolve())})
-    schedule = {"epochs": 30, "minutes": args.minutes, "learning_rate": 3e-3}
-    return trained(workspace, "FBPPlans", schedule, batch_size=batch_size, copies=copies)
+    schedule = {"epochs": 30, "minutes": args.minutes, "learning_rate": 2e-3}
+    return trained(workspace, "FBPPlans", schedule, batch_size=2 if find_device(None) == "cpu" else 8, copies=copies)
 
 
 def teacher(args: Namespace) -> Path:

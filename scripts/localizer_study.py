@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
+import torch
 from build_starter import FINE, seen, sound_labels
 from common import LABELS, full_resolution, labelled, parser, run_parts, table, torso_folds, volumes_ml
 
@@ -18,6 +19,7 @@ from localizer.model import SHIPPED
 from localizer.training import Example, Recipe, mean_iou
 from localizer.training import train as train_localizer
 from nnunet_fbp._support.files import write_bytes
+from nnunet_fbp._support.hardware import has_bf16
 from nnunet_fbp.evaluation.pictures import draw_boxes
 from nnunet_fbp.predict.devices.choosing import find_device
 from nnunet_fbp.workflows.workspace import Workspace
@@ -105,9 +107,9 @@ def annotation(labels: sitk.Image, organs: set[str]) -> dict[str, OrganBox | Non
 
 
 def candidate(args: Namespace, name: str) -> None:
-    """Train on the torsos, the cohort's first labels and the limbs. Half a fold of torsos is left to choose by."""
+    """Train on the torsos, the cohort's first labels and the limbs. Of several candidates, six torsos choose."""
     (design, augmentation), folds = ABLATIONS[name], torso_folds(args.data)
-    design, unseen = Design(**design), folds[1][:6]
+    design, unseen = Design(**design), folds[1][: 6 * (len(args.candidates) > 1)]
     boxed = {
         case: (sitk.ReadImage(case / "ct.nii.gz"), read_boxes(case / "boxes.json")) for f in folds[1:] for case in f
     }
@@ -117,17 +119,20 @@ def candidate(args: Namespace, name: str) -> None:
     for scan, labels in (labelled(args.data / f"{stem}.nii.gz") for stem in FINE):
         cases.append((scan, annotation(labels, organs)))
     cases += [(sitk.ReadImage(path), {}) for path in seen(args.data / "limbs")]
-    device, recipe = find_device(None), Recipe(steps=args.steps, batch_size=8, augmentation=augmentation)
-    how = {"device": device, "bf16": device != "cpu", "loaders": args.loaders}
+    device, recipe = find_device(None), Recipe(steps=args.steps, batch_size=args.batch_size, augmentation=augmentation)
+    how = {"device": device, "bf16": has_bf16(torch.device(device)), "loaders": args.loaders}
     localizer = train_localizer([Example.of(*case, design) for case in cases], design, recipe, **how)
-    iou = mean_iou(localizer, [Example.of(*boxed[case], design) for case in unseen])
+    iou = mean_iou(localizer, [Example.of(*boxed[case], design) for case in unseen]) if unseen else 0
     print(f"| {name} | {iou:.3f} |", flush=True)
     write_bytes(localizer.to_bytes(), args.work / f"localizer/candidate_{iou:.3f}.safetensors")
 
 
 def train(args: Namespace) -> None:
-    for name in CANDIDATES:
+    for name in args.candidates:
         candidate(args, name)
+
+
+def pack(args: Namespace) -> None:
     shutil.copyfile(max(args.work.glob("localizer/candidate_*")), SHIPPED)
 
 
@@ -160,5 +165,7 @@ def ablations(args: Namespace) -> None:
 if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("--steps", type=int, default=5000, help="of each candidate")
+    arguments.add_argument("--candidates", nargs="+", choices=ABLATIONS, default=CANDIDATES)
+    arguments.add_argument("--batch-size", type=int, default=8)
     arguments.add_argument("--loaders", type=int, default=2)
-    run_parts(arguments, train, score, ablations)
+    run_parts(arguments, train, pack, score, ablations)
